@@ -1,0 +1,27 @@
+"""Helpers shared by the benchmarks."""
+
+import platform
+import sys
+import time
+from pathlib import Path
+
+import jax
+
+from jempower.maps.workers import thread_count
+
+# The tests' independent answers serve the benchmarks too.
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+
+def timed(function):
+    """The function's result, and the seconds that it took."""
+    began = time.perf_counter()
+    result = jax.block_until_ready(function())
+    return result, time.perf_counter() - began
+
+
+def machine():
+    return (
+        f"{jax.devices()[0].device_kind} ({platform.machine()}), {thread_count()} threads, "
+        f"Python {platform.python_version()}, jax {jax.__version__}"
+    )

@@ -1,0 +1,95 @@
+"""Maps beside Jung and Polani's algorithm, in one run, on the same cores.
+
+    python benchmarks/maps.py [pendulum] [acrobot]
+
+Both sides include the rollouts and run one thread for each core. The baseline is timed on a random
+sample of the states, in turn with the map, and the medians are compared. Errors are against
+float64 NumPy answers on that sample.
+"""
+
+import functools
+import statistics
+import sys
+
+import jax
+import numpy as np
+from common import machine, timed
+from reference import gaussian_capacity
+
+import jempower as jem
+from jempower.channels import monte_carlo
+from jempower.lookahead import continuous, tree
+from jempower.maps.workers import run_chunks
+
+BASELINE_CHUNK = 4
+
+
+@functools.partial(jax.jit, static_argnames="horizon")
+def baseline_chunk(model, states, keys, horizon):
+    """200 samples for each sequence, to a change of 1e-5 or 150 iterations, in float32.
+
+    The densities are stored once, an iteration is one matrix-vector product, and states go one at
+    a time, which on a CPU is faster than vmap.
+    """
+
+    def one(state_and_key):
+        mixture, _ = continuous.outcomes(model, state_and_key[0], horizon)
+        return monte_carlo.solve(mixture, state_and_key[1], 1.0).value
+
+    return jax.lax.map(one, (states, keys))
+
+
+def baseline(model, states, horizon):
+    keys, values = jax.random.split(jax.random.key(0), len(states)), np.empty(len(states))
+
+    def work(start, stop):
+        values[start:stop] = baseline_chunk(model, states[start:stop], keys[start:stop], horizon)
+
+    run_chunks(work, len(states), BASELINE_CHUNK)
+    return values
+
+
+def exact(model, states, horizon):
+    with jax.enable_x64():
+        leaves = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).state))(states)
+    noise = np.eye(states.shape[1]) * model.sensor_std**2
+    return np.array([gaussian_capacity(x, noise, model.periods) for x in np.asarray(leaves)])
+
+
+def compare(model, grid, horizon, sample_size, repeats, loosen):
+    sample = np.random.default_rng(0).choice(grid.size, sample_size, replace=False)
+    states = grid.states(model.names, 0, grid.size)[sample]
+    truth = exact(model, states, horizon)
+    run_baseline = functools.partial(baseline, model, states, horizon)
+    values, baseline_cold = timed(run_baseline)
+    worst = np.abs(values - truth).max()
+    print(f"\n{model.name}, {grid.shape}, horizon {horizon}; errors on {sample_size} states")
+    print(f"baseline: worst error {worst:.4f}, bias {np.mean(values - truth):+.4f}")
+
+    for tol in (None, worst) if loosen else (None,):
+        run_map = functools.partial(jem.empowerment_map, model, grid, horizon, tol=tol, progress=False)
+        result, cold = timed(run_map)
+        rounds = [(timed(run_baseline)[1], timed(run_map)[1]) for _ in range(repeats)]
+        slow, fast = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [(b / sample_size) / (m / grid.size) for b, m in rounds]
+        errors = np.abs(result.value.ravel()[sample] - truth)
+        print(
+            f"tol {result.settings['tol']:.4f}: cold {cold:.1f} s, warm {fast:.2f} s; baseline "
+            f"{slow / sample_size * grid.size:.0f} s and {max(baseline_cold - slow, 0):.1f} s to compile\n"
+            f"  ratio {statistics.median(ratios):.0f} ({min(ratios):.0f} to {max(ratios):.0f}), "
+            f"worst error {errors.max():.5f}, "
+            f"{np.sum(errors <= result.error.ravel()[sample])} within .error, "
+            f"{result.converged.sum()} of {grid.size} converged",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    print(machine())
+    wanted = sys.argv[1:] or ["pendulum", "acrobot"]
+    if "pendulum" in wanted:
+        pendulum = jem.systems.pendulum()
+        compare(pendulum, jem.Grid.of(pendulum, 100), 3, sample_size=128, repeats=7, loosen=True)
+    if "acrobot" in wanted:
+        acrobot = jem.systems.acrobot()
+        compare(acrobot, jem.Grid.of(acrobot, 50), 5, sample_size=24, repeats=3, loosen=False)

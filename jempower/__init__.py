@@ -1,0 +1,57 @@
+"""Empowerment with error bounds, on JAX.
+
+Names load on first use, so that the command's help needs no JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jempower import plot as plot
+    from jempower import systems as systems
+    from jempower.channels.discrete import capacity as capacity
+    from jempower.channels.gaussian import gaussian_mixture_capacity as gaussian_mixture_capacity
+    from jempower.channels.plans import Plan as Plan
+    from jempower.checks import TooLargeError as TooLargeError
+    from jempower.lookahead.empowerment import empowerment as empowerment
+    from jempower.maps.files import load_map as load_map
+    from jempower.maps.grid import Grid as Grid
+    from jempower.maps.result import EmpowermentMap as EmpowermentMap
+    from jempower.maps.run import empowerment_map as empowerment_map
+    from jempower.models.simulator import Simulator as Simulator
+    from jempower.results import AccuracyWarning as AccuracyWarning
+    from jempower.results import Result as Result
+    from jempower.results import Status as Status
+
+_SUBPACKAGES = ("plot", "systems")
+_HOMES = {
+    "AccuracyWarning": "results",
+    "EmpowermentMap": "maps.result",
+    "Grid": "maps.grid",
+    "Plan": "channels.plans",
+    "Result": "results",
+    "Simulator": "models.simulator",
+    "Status": "results",
+    "TooLargeError": "checks",
+    "capacity": "channels.discrete",
+    "empowerment": "lookahead.empowerment",
+    "empowerment_map": "maps.run",
+    "gaussian_mixture_capacity": "channels.gaussian",
+    "load_map": "maps.files",
+}
+__all__ = [*_HOMES, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"jempower.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jempower' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"jempower.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Channel in, capacity out. Nothing here knows of states or time."""

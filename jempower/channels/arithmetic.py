@@ -1,0 +1,46 @@
+"""Array operations in the forms that are accurate and fast on every backend."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+
+@functools.partial(jax.jit, inline=True)
+def dot(a: Array, b: Array) -> Array:
+    """A matrix product at full precision.
+
+    GPUs and TPUs would otherwise keep 8 to 11 bits of a float32. A CPU keeps all of them anyway,
+    and asking it to makes matrix-vector products 15 times slower in jaxlib 0.12.
+    """
+    return lax.platform_dependent(
+        a,
+        b,
+        cpu=functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT),
+        default=functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST),
+    )
+
+
+def column_sums(x: Float[Array, "row column"]) -> Float[Array, " column"]:
+    """x.sum(0) as a product, which a CPU runs several times faster."""
+    return dot(jnp.ones(len(x), x.dtype), x)
+
+
+def safe_log(x: Array) -> Array:
+    """log(x), but finite at 0, in value and in gradient."""
+    return jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny ** 0.9))
+
+
+def wrap(x: Array, period: ArrayLike) -> Array:
+    """x within half a period of 0. A period of 0 leaves it alone."""
+    period = jnp.asarray(period, x.dtype)
+    frequency = lax.stop_gradient(jnp.where(period > 0, 1 / period, 0))
+    return x - period * lax.round(x * frequency, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def invert_triangular(factors: Float[Array, "... dim dim"]) -> Float[Array, "... dim dim"]:
+    """The inverses of lower-triangular matrices."""
+    identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
+    return lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)

@@ -1,0 +1,127 @@
+"""Channels given as a table of probabilities."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jempower import checks
+from jempower.channels import solver
+from jempower.channels.arithmetic import column_sums, dot, safe_log
+from jempower.channels.envelope import with_gradient
+from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
+
+DEFAULT_TOL = 1e-5
+
+
+class Table(NamedTuple):
+    """p(outcome | action).
+
+    Divergences are taken relative to the mean row. That keeps the two terms that are subtracted
+    about as small as the capacity, rather than as large as the rows' entropy.
+    """
+
+    rows: Float[Array, "action outcome"]
+    mean_row: Float[Array, " outcome"]
+    from_mean: Float[Array, " action"]
+
+    @classmethod
+    def of(cls, rows: Float[Array, "action outcome"]) -> "Table":
+        """Rows are rescaled to sum to 1. Rows of zeros, as padding, stay so."""
+        totals = dot(rows, jnp.ones_like(rows[0]))
+        rows = rows / jnp.where(totals > 0, totals, 1)[:, None]
+        mean_row = lax.stop_gradient(column_sums(rows) / (totals > 0).sum())
+        mean_row = jnp.where(mean_row > 0, mean_row, 1)
+        return cls(rows, mean_row, (rows * safe_log(rows / mean_row)).sum(1))
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        return self.from_mean - dot(self.rows, safe_log(dot(weights, self.rows) / self.mean_row))
+
+
+def _information(rows: Array, weights: Array) -> Array:
+    return dot(weights, Table.of(rows).divergences(weights))
+
+
+def solve_table(
+    rows: Float[Array, "action outcome"],
+    tol: ArrayLike,
+    guess: Float[Array, " action"] | None = None,
+    max_iterations: ArrayLike = solver.MAX_ITERATIONS,
+) -> Result:
+    """The capacity of a table, in which rows of zeros are padding. Pure and differentiable."""
+    fixed, guess, tol = lax.stop_gradient((rows, guess, tol))
+    table, active = Table.of(fixed), fixed.any(1)
+    start = active.astype(rows.dtype) if guess is None else solver.warm_start(table, guess, active)
+    bounds = solver.blahut_arimoto(table, start, gap=tol, max_iterations=max_iterations)
+    return with_gradient(solver.conclude(bounds, tol), jax.grad(_information), rows)
+
+
+@jax.jit
+def _checked_capacity(rows: Array, tol: Array, guess: Array | None, limit: Array) -> Result:
+    valid = checks.are_distributions(rows).all() & (tol > 0)
+    if guess is not None:
+        valid &= checks.are_distributions(guess)
+    result = solve_table(jnp.where(valid, rows, 1), tol, guess, limit)
+    return solver.invalidate(result, ~valid, Status.INVALID_INPUT)
+
+
+def _as_channel(channel: Any) -> AnyArray:
+    rows = checks.as_array(channel, "channel")
+    if rows.ndim != 2 or not rows.size:
+        raise ValueError(f"channel must have shape [action, outcome], got shape {rows.shape}")
+    rows = rows if rows.dtype.kind == "f" and rows.itemsize >= 4 else rows.astype(float)
+    if not checks.is_traced(rows) and not (good := checks.are_distributions(rows)).all():
+        row = int(np.argmin(good))
+        message = f"each row of channel must be a distribution, but row {row} "
+        message += checks.describe_row(rows[row])
+        if checks.are_distributions(rows.T).all():
+            message += ". Its columns are distributions: rows are actions, so pass the transpose"
+        raise ValueError(message)
+    return rows
+
+
+def _as_weights(weights: Any, name: str, count: int) -> AnyArray:
+    weights = checks.as_floats(weights, name)
+    if weights.shape != (count,):
+        raise ValueError(f"{name} must have shape ({count},), got shape {weights.shape}")
+    if not checks.is_traced(weights) and not checks.are_distributions(weights):
+        raise ValueError(f"{name} must be a distribution, but it {checks.describe_row(weights)}")
+    return weights
+
+
+def capacity(
+    channel: Any,
+    *,
+    tol: ArrayLike | None = None,
+    start: Any = None,
+    max_iterations: int = solver.MAX_ITERATIONS,
+) -> Result:
+    """The capacity of a discrete channel, max over p of I(action; outcome), in nats.
+
+    Works under jit, vmap and grad. There, a bad channel gives NaN and a status, not an error.
+
+    Args:
+        channel: p(outcome | action), of shape [action, outcome].
+        tol: The error asked for; 1e-5 by default. float32 reaches a few times 1e-6, and
+            float64 1e-10.
+        start: A distribution over actions to start from, such as a similar channel's.
+        max_iterations: The most evaluations of the channel.
+
+    Returns:
+        The capacity lies between `.value` and `.value + .error`, up to rounding, and
+        `.distribution` achieves `.value`.
+    """
+    rows = _as_channel(channel)
+    guess = None if start is None else _as_weights(start, "start", len(rows))
+    result = _checked_capacity(
+        rows.astype(checks.working_dtype(), copy=False),
+        checks.tolerance(tol, DEFAULT_TOL),
+        guess,
+        checks.whole_number(max_iterations, "max_iterations"),
+    )
+    if not checks.is_traced(result):
+        warn_once(shortfalls(result))
+    return result

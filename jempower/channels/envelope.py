@@ -1,0 +1,53 @@
+"""Gradients of a capacity, without differentiating through the solver.
+
+By the envelope theorem, the capacity has the gradient of the mutual information at the best
+weights, with those weights held fixed.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jempower.results import Result
+
+
+@jax.custom_jvp
+def _first_order_only(channel: Any) -> Any:
+    return channel
+
+
+@_first_order_only.defjvp
+def _refuse(primals: tuple, tangents: tuple) -> tuple:
+    raise NotImplementedError(
+        "second derivatives of a capacity are not available: they depend on how the best "
+        "distribution moves. Take finite differences of the gradient"
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attach(gradient: Callable, value: Array, channel: Any, *context: Any) -> Array:
+    return value
+
+
+@_attach.defjvp
+def _attach_jvp(gradient: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    value, channel, *context = primals
+    slopes = gradient(_first_order_only(channel), *context)
+    # A value of NaN has a gradient of NaN, rather than that of the stand-in that was solved.
+    terms = jax.tree.map(lambda slope, move: ((slope + 0 * value) * move).sum(), slopes, tangents[1])
+    return value, functools.reduce(jnp.add, jax.tree.leaves(terms))
+
+
+def with_gradient(result: Result, gradient: Callable, channel: Any, *context: Any) -> Result:
+    """Make `result.value` differentiable in `channel`, a pytree of floats.
+
+    `gradient(channel, result.distribution, *context)` gives the gradient of the information.
+    It runs only under differentiation.
+    """
+    value = _attach(gradient, result.value, channel, result.distribution, *context)
+    return dataclasses.replace(result, value=value)

@@ -1,0 +1,174 @@
+"""The public call for channels with Gaussian outcomes."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from jempower import checks
+from jempower.channels import integrate, monte_carlo, plans, solver
+from jempower.channels import mixture as mixtures
+from jempower.channels.arithmetic import dot, invert_triangular
+from jempower.channels.mixture import Mixture
+from jempower.channels.plans import Plan
+from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
+
+# Gaussians this many deviations apart overlap by under 1e-14.
+APART = 16.0
+
+
+def _asymmetric(covariances: AnyArray) -> AnyArray:
+    """For each matrix, whether it differs from its transpose by more than rounding."""
+    scale = abs(covariances.diagonal(0, -2, -1)) ** 0.5
+    excess = abs(covariances - covariances.mT) > 1e-4 * scale[..., None] * scale[..., None, :]
+    return excess.any((-2, -1))
+
+
+def _host_factors(covariances: np.ndarray) -> np.ndarray:
+    """Cholesky factors in float64, or an error that names the faulty matrix."""
+    checks.require_finite(covariances, "covariances")
+    if (bad := _asymmetric(covariances)).any():
+        raise ValueError(f"covariances{checks.first_index(bad)} is not symmetric")
+    try:
+        return np.linalg.cholesky(covariances)
+    except np.linalg.LinAlgError:
+        least = np.linalg.eigvalsh(covariances)[..., 0]
+        raise ValueError(
+            f"covariances{checks.first_index(least == least.min())} is not positive definite: "
+            f"its least eigenvalue is {least.min():.3g}. Noise must be positive in every direction"
+        ) from None
+
+
+def _close_gaps(means: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """Centre the means, and shorten the empty stretches on each axis, which change nothing."""
+    order = np.argsort(means, axis=0)
+    gaps = np.diff(np.take_along_axis(means, order, 0), axis=0, prepend=means.min(0)[None])
+    closed = np.empty_like(means)
+    np.put_along_axis(closed, order, np.minimum(gaps, APART * std).cumsum(0), 0)
+    return closed - closed.mean(0)
+
+
+def _condition(means: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """An equivalent problem that float32 holds well, made in float64. No factors: unit noise."""
+    factors = factors.reshape(-1, *factors.shape[-2:])
+    scale = np.abs(factors).max(2)
+    # Each covariance gets an equal say in the typical shape, whatever its size.
+    shapes = factors / np.exp(np.log(scale).mean(1))[:, None, None]
+    shared = (factors == factors[0]).all()
+    typical = factors[0] if shared else np.linalg.cholesky((shapes @ shapes.mT).mean(0))
+    whiten = np.linalg.inv(typical)
+    means, factors = (means - means[0]) @ whiten.T, np.tril(whiten @ factors)
+    means = _close_gaps(means, np.linalg.norm(factors, axis=2).max(0))
+    if shared:
+        return means, None
+    size = np.exp(np.log(factors.diagonal(0, 1, 2)).mean())
+    return means / size, factors / size
+
+
+@jax.jit
+def _mixture(means: Array, factors: Array | None) -> tuple[Mixture, Array]:
+    """The mixture, and whether the input is valid. A stand-in is made if it is not."""
+    rows, dims = means.shape
+    if factors is not None and factors.ndim == 2:
+        means = dot(means, invert_triangular(factors).T)
+        factors = None
+    valid = (jnp.abs(means) < mixtures.FARTHEST).all()
+    if factors is None:
+        means = jnp.where(valid, means, 0)
+        return mixtures.with_shared_noise(means, jnp.ones(dims), jnp.ones(rows, bool)), valid
+    valid &= jnp.isfinite(factors).all() & (factors.diagonal(0, 1, 2) > 0).all()
+    means, factors = jnp.where(valid, means, 0), jnp.where(valid, factors, jnp.eye(dims))
+    return mixtures.with_own_noise(means, factors), valid
+
+
+@jax.jit
+def _as_batch(mixture: Mixture, tol: Array) -> integrate.Problem:
+    return jax.tree.map(lambda x: x[None], integrate.Problem.of(mixture, tol))
+
+
+def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:
+    if means.ndim != 2 or not means.size:
+        hint = "; for one dimension, use means[:, None]" if means.ndim == 1 else ""
+        raise ValueError(f"means must have shape [action, dim], got shape {means.shape}{hint}")
+    rows, dims = means.shape
+    if covariances.shape not in ((rows, dims, dims), (dims, dims)):
+        raise ValueError(
+            f"covariances must have shape {(rows, dims, dims)}, or {(dims, dims)} if shared, "
+            f"got shape {covariances.shape}"
+        )
+
+
+def _sampled(mixture: Mixture, key: Array | None, tol: ArrayLike | None, samples: int) -> Result:
+    if key is None:
+        raise ValueError("method='monte_carlo' needs a key, such as key=jax.random.key(0)")
+    entries = mixture.rows ** 2 * checks.whole_number(samples, "samples", 2)
+    if entries > 4 * plans.MAX_ENTRIES:
+        raise checks.TooLargeError(
+            f"the Monte Carlo method would hold {entries:.2g} densities, and the limit is "
+            f"{4 * plans.MAX_ENTRIES:.2g}; use fewer samples, or the default method"
+        )
+    return monte_carlo.solve(mixture, key, checks.tolerance(tol, 1e30), samples)
+
+
+def gaussian_mixture_capacity(
+    means: Any,
+    covariances: Any,
+    *,
+    tol: ArrayLike | None = None,
+    plan: Plan | None = None,
+    method: Literal["auto", "monte_carlo"] = "auto",
+    key: Array | None = None,
+    samples: int = monte_carlo.SAMPLES,
+) -> Result:
+    """The capacity, in nats, of a channel in which each action gives a Gaussian outcome.
+
+    Works under jit, vmap and grad. There, bad input gives NaN and a status, not an error.
+
+    Args:
+        means: Of shape [action, dim].
+        covariances: Of shape [action, dim, dim], or [dim, dim] if all are equal. Under jit,
+            only the second form can take the fast path for shared noise.
+        tol: The error asked for. By default 1e-3 in one and two dimensions, and 5e-3 above.
+        plan: How to integrate. By default it is chosen to meet `tol`.
+        method: "monte_carlo" is Jung and Polani's algorithm, for comparison. Its error follows
+            from `samples`: `tol` only sets the status, and has no default.
+        key: A `jax.random` key, for the Monte Carlo method.
+        samples: For each action, for the Monte Carlo method.
+    """
+    if method not in ("auto", "monte_carlo"):
+        raise ValueError(f"method must be 'auto' or 'monte_carlo', got {method!r}")
+    if (plan if method == "monte_carlo" else key) is not None:
+        raise ValueError("key= goes with method='monte_carlo', and plan= with method='auto'")
+    means, covariances = checks.as_floats(means, "means"), checks.as_floats(covariances, "covariances")
+    _check_shapes(means, covariances)
+    checks.require_finite(means, "means")
+    if checks.is_traced(covariances):
+        factors = jnp.linalg.cholesky(covariances)
+        factors = jnp.where(_asymmetric(covariances).any(), jnp.nan, factors)
+    else:
+        factors = _host_factors(covariances)
+        if not checks.is_traced(means):
+            means, factors = _condition(means, factors)
+        elif factors.ndim == 3 and (factors == factors[0]).all():
+            factors = factors[0]
+    mixture, valid = _mixture(means, factors)
+
+    aim = checks.tolerance(tol, plans.default_tol(mixture.dims))
+    if method == "monte_carlo":
+        result = _sampled(mixture, key, tol, samples)
+    elif checks.is_traced(mixture, aim):
+        result = integrate.solve_traced(mixture, aim, integrate.ladder_for(mixture, aim, plan))
+    else:
+        batch = integrate.solve_planned(_as_batch(mixture, aim), 1, aim, plan)
+        result = jax.tree.map(lambda x: x[0], batch)
+        if result.status == Status.TOO_LARGE:
+            raise checks.TooLargeError(
+                f"{len(means):,} distinct Gaussians in {mixture.dims} dimensions are too many to "
+                f"compare in memory (about {plans.MOST_POOLED_ROWS:,} fit); use fewer"
+            )
+    if checks.is_traced(result):
+        return solver.invalidate(result, ~(valid & (aim > 0)), Status.INVALID_INPUT)
+    warn_once(shortfalls(result))
+    return result

@@ -1,0 +1,193 @@
+"""Gaussian outcomes, one for each action, put in the form that the integrators expect."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jempower.channels.arithmetic import dot, invert_triangular, wrap
+
+MAX_LATTICE_DIMS = 4
+# An angle whose noise exceeds this share of a turn carries under 1e-12 nats. Capping the noise
+# there bounds the number of periodic images.
+MAX_NOISE_IN_TURNS = 0.85
+# Outcomes that leave this many deviations of a turn empty can be laid out on a line.
+CLEARANCE = 11.0
+# Past this many deviations, squared distances overflow in float32.
+FARTHEST = 1e15
+# exp(-0.3 distance^2) matches the information's curvature within about 20%, both for an
+# isolated pair of outcomes and inside a dense cloud.
+OVERLAP_DECAY = 0.3
+
+
+class Mixture(eqx.Module):
+    """Centred Gaussians. Where the noise is shared, lengths are in its deviations.
+
+    Attributes:
+        factors: Cholesky factors of the covariances, or None for shared unit noise.
+        periods: For each axis, None if it is no angle, and 0 if its outcomes are far from
+            meeting round the turn.
+        active: False for rows that are padding, merged or failed.
+        roundoff: How far rounding may have moved a mean, in deviations.
+        images: Whole turns on each side of the nearest that a periodic density sums over.
+    """
+
+    means: Float[Array, "dim action"]
+    factors: Float[Array, "action dim dim"] | None
+    periods: tuple[Float[Array, ""] | None, ...]
+    active: Bool[Array, " action"]
+    roundoff: Float[Array, ""]
+    images: int = eqx.field(static=True, default=0)
+
+    @property
+    def dims(self) -> int:
+        return self.means.shape[-2]
+
+    @property
+    def rows(self) -> int:
+        return self.means.shape[-1]
+
+    @property
+    def separable(self) -> bool:
+        """Whether a lattice can integrate it."""
+        return self.factors is None and self.dims <= MAX_LATTICE_DIMS
+
+    def take(self, rows: Array) -> "Mixture":
+        """These rows. An index past the end gives an inactive copy of the last."""
+        return dataclasses.replace(
+            self,
+            means=self.means.take(rows, 1, mode="clip"),
+            factors=None if self.factors is None else self.factors.take(rows, 0, mode="clip"),
+            active=self.active.take(rows, mode="fill", fill_value=False),
+        )
+
+    def along(self, axis: int, offsets: Array) -> Array:
+        """Offsets along one axis, the shorter way round."""
+        period = self.periods[axis]
+        return offsets if period is None else wrap(offsets, period)
+
+    def density(self, axis: int, offsets: Array, variance: float = 1.0) -> Array:
+        """The shared noise's density along one axis, up to a constant, summed over turns."""
+        nearest = self.along(axis, offsets)
+        total = jnp.exp(-0.5 / variance * nearest**2)
+        if (period := self.periods[axis]) is not None:
+            period = jnp.where(period > 0, period, 1e3)
+            for turns in itertools.chain(range(-self.images, 0), range(1, self.images + 1)):
+                total += jnp.exp(-0.5 / variance * (nearest + turns * period) ** 2)
+        return total
+
+    def image_error(self) -> ArrayLike:
+        """A bound, in nats, on what the turns that `density` leaves out contribute."""
+        periods = [p for p in self.periods if p is not None]
+        return sum(jnp.exp(-0.5 * ((self.images + 0.5) * p) ** 2) * (p > 0) for p in periods)
+
+    def overlap(self) -> Float[Array, "action action"]:
+        """How much each action competes for outcomes with each active one, from 0 to 1."""
+        offsets = [self.along(k, x[:, None] - x) for k, x in enumerate(self.means)]
+        if self.factors is None:
+            squares = sum(x**2 for x in offsets)
+        else:  # The sum of the two Kullback-Leibler divergences takes the squared distance's place.
+            inverses = invert_triangular(self.factors)
+            precisions = dot(inverses.mT, inverses).reshape(self.rows, -1)
+            covariances = dot(self.factors, self.factors.mT).reshape(self.rows, -1)
+            twice_kl = (dot(inverses, jnp.stack(offsets, 1)) ** 2).sum(1)
+            twice_kl += dot(precisions, covariances.T) - self.dims
+            squares = jnp.maximum(twice_kl + twice_kl.T, 0) / 2 * (1 - jnp.eye(self.rows))
+        # (1 - x/32)^32 is as good as exp(-x) here, at a third of the cost.
+        return jnp.maximum(self.active - OVERLAP_DECAY / 32 * squares, 0) ** 32
+
+
+def images_needed(std: np.ndarray, periods: Sequence[float | None]) -> int:
+    """The periodic images on each side that keep `Mixture.image_error` under about 1e-6."""
+    shares = [min(s / p, MAX_NOISE_IN_TURNS) for s, p in zip(std, periods, strict=True) if p]
+    return max(0, math.ceil(5.2 * max(shares, default=0) - 0.5))
+
+
+def _to_principal_axes(x: Float[Array, "dim action"], allowed: ArrayLike) -> Array:
+    """Turn centred points so that their scatter is about diagonal, longest axis first.
+
+    These are Jacobi rotations, of which one is exact in 2-D.
+    """
+    axes = list(x)
+    for i, j in list(itertools.combinations(range(len(x)), 2)) * (1 if len(x) == 2 else 2):
+        u, v = lax.stop_gradient((axes[i], axes[j]))
+        angle = jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
+        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        axes[i], axes[j] = cos * axes[i] + sin * axes[j], cos * axes[j] - sin * axes[i]
+    return jnp.stack(axes)
+
+
+def with_shared_noise(
+    means: Float[Array, "action dim"],
+    std: Float[Array, " dim"],
+    active: Bool[Array, " action"],
+    periods: Sequence[float | None] = (),
+    images: int = 0,
+) -> Mixture:
+    """Whiten and centre finite means, and turn them so that a small lattice covers them."""
+    size = jnp.where(active, jnp.abs(means.T / std[:, None]), 0).max()
+    weights = (active / jnp.maximum(active.sum(), 1)).astype(means.dtype)
+    # Subtracting one of the means is exact for those near it, however far all are from 0.
+    x = (means - means[jnp.argmax(active)]).T
+    periods = periods or [None] * len(x)
+    if any(periods):
+        std = jnp.minimum(std, np.array([MAX_NOISE_IN_TURNS * (p or np.inf) for p in periods]))
+        x = jnp.stack([_unwrap(axis, p, weights) for axis, p in zip(x, periods, strict=True)])
+    # Inactive rows go to the centre, where they widen no extent.
+    x = jnp.where(active, (x - dot(x, weights)[:, None]) / std[:, None], 0)
+    closed = tuple(
+        None if p is None else jnp.where(p / std[k] - jnp.ptp(x[k]) < CLEARANCE, p / std[k], 0)
+        for k, p in enumerate(periods)
+    )
+    if 1 < len(x) <= MAX_LATTICE_DIMS:
+        x = _to_principal_axes(x, sum(jax.tree.leaves(closed)) == 0)
+    roundoff = lax.stop_gradient(jnp.finfo(means.dtype).eps * size)
+    return Mixture(x, None, closed, active, roundoff, images)
+
+
+def _unwrap(x: Float[Array, " action"], period: float | None, weights: Array) -> Array:
+    """Angles cut open opposite their circular mean."""
+    if period is None:
+        return x
+    phase = lax.stop_gradient(x) * (2 * np.pi / period)
+    middle = jnp.arctan2(dot(weights, jnp.sin(phase)), dot(weights, jnp.cos(phase)))
+    return wrap(x - middle * (period / (2 * np.pi)), period)
+
+
+def with_own_noise(
+    means: Float[Array, "action dim"], factors: Float[Array, "action dim dim"]
+) -> Mixture:
+    """Centre finite means, and bring each axis to the noise's typical scale."""
+    scale = lax.stop_gradient(jnp.exp(jnp.log(jnp.abs(factors).max(2)).mean(0)))
+    factors = factors / scale[:, None]
+    shift = dot(jnp.abs(invert_triangular(factors)), jnp.abs(means / scale)[..., None]).max()
+    # A factor that was itself rounded is wrong by up to eps times the condition of the covariance.
+    condition = (jnp.abs(factors).max(2) / jnp.diagonal(factors, axis1=1, axis2=2)).max()
+    roundoff = lax.stop_gradient(jnp.finfo(means.dtype).eps * (shift + condition))
+    active = jnp.ones(len(means), bool)
+    return Mixture(((means - means[0]) / scale).T, factors, (None,) * len(scale), active, roundoff)
+
+
+def first_of_equals(mixture: Mixture, resolution: ArrayLike) -> Bool[Array, " action"]:
+    """Which active rows remain when those in one cell of this width count as one."""
+    cells = jnp.floor(mixture.means.T / resolution + 0.5) + 0.0
+    if mixture.factors is not None:
+        cells = jnp.concatenate([cells, mixture.factors.reshape(len(cells), -1)], axis=1)
+    # Sorting by a hash brings equal rows together. The row's index rides in the low bits, since
+    # XLA sorts one array several times faster than two. A collision can only miss a merge.
+    bits = lax.bitcast_convert_type(cells.astype(jnp.float32), jnp.uint32)
+    odd = np.random.default_rng(0).integers(2**32, size=cells.shape[1], dtype=np.uint32) | 1
+    hashed = ((bits ^ (bits >> 15)) * odd).sum(1, dtype=jnp.uint32)
+    low = np.uint32(2 ** (len(cells) - 1).bit_length() - 1)
+    keys = jnp.where(mixture.active, hashed & ~low, ~low) | jnp.arange(len(cells), dtype=jnp.uint32)
+    order = (lax.sort(keys, is_stable=False) & low).astype(int)
+    cells, active = cells[order], mixture.active[order]
+    repeats = (cells[1:] == cells[:-1]).all(1) & active[:-1]
+    return mixture.active.at[order[1:]].set(active[1:] & ~repeats, unique_indices=True)

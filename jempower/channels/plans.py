@@ -1,0 +1,162 @@
+"""Plans: the static sizes that a Gaussian kernel is compiled for, and how they are chosen."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jempower import checks
+from jempower.channels import lattice
+from jempower.channels.mixture import MAX_LATTICE_DIMS
+
+# Numbers in a kernel's largest array. A kernel holds about three such arrays.
+MAX_ENTRIES = 2**27
+FEWEST_POINTS = 1024
+# With fewer points for each row, outcomes that stand alone would go unsampled.
+POINTS_PER_ROW = 8
+MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
+# A pooled point costs about as much as this many lattice points.
+POOLED_COST = 6
+# Each size costs a compilation, so they are few. All are multiples of the vector width.
+LONG_AXIS_SIZES = np.array([16, 32] + [m * 2**e for e in range(4, 24) for m in (3, 4)])
+SHORT_AXIS_SIZES = np.array([8, *LONG_AXIS_SIZES])
+ROW_SIZES = np.array([8, 32] + [m * 2**e for e in range(5, 24) for m in (2, 3)])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How to integrate over Gaussian outcomes. Give either `lattice` or `points`.
+
+    A plan that is too small never gives a silently wrong value: the error grows, and the status
+    is `PLAN_TOO_SMALL`.
+
+    Attributes:
+        lattice: Points along each principal axis of the outcomes, longest axis first. For shared
+            noise in up to four dimensions.
+        points: Quasi-random points in all: a power of two, at least 1,024 and 8 for each row.
+        rows: Room for this many distinct outcomes. By default, for all.
+    """
+
+    lattice: tuple[int, ...] = ()
+    points: int = 0
+    rows: int | None = None
+
+    def __post_init__(self) -> None:
+        shape = tuple(checks.whole_number(n, "each lattice size", 2) for n in self.lattice)
+        object.__setattr__(self, "lattice", shape)
+        if bool(shape) == bool(checks.whole_number(self.points, "points", 0)):
+            raise ValueError("a Plan takes either lattice= or points=")
+        if self.points and (self.points < FEWEST_POINTS or self.points.bit_count() != 1):
+            raise ValueError(f"points must be a power of two from 1024 up, got {self.points}")
+        if self.rows is not None:
+            checks.whole_number(self.rows, "rows")
+
+    def entries(self, rows: int) -> int:
+        """The numbers in the largest array, for a channel with this many rows."""
+        rows = self.rows or rows
+        if self.points:
+            return rows * self.points
+        return int(_lattice_entries(rows, np.array(self.lattice, float)))
+
+    def check(self, rows: int, dims: int, separable: bool) -> None:
+        """Refuse a plan that does not suit the channel or does not fit in memory."""
+        if self.lattice and not separable:
+            raise ValueError(
+                f"a lattice needs shared noise in at most {MAX_LATTICE_DIMS} dimensions; "
+                "use Plan(points=...)"
+            )
+        if self.lattice and len(self.lattice) != dims:
+            raise ValueError(f"the lattice must have {dims} sizes, got {self.lattice}")
+        if 0 < self.points < POINTS_PER_ROW * (self.rows or rows):
+            raise ValueError(
+                f"points must be at least {POINTS_PER_ROW} for each of the {self.rows or rows} "
+                f"rows, got {self.points}"
+            )
+        if self.entries(rows) > MAX_ENTRIES:
+            raise checks.TooLargeError(
+                f"{self} needs arrays of {self.entries(rows):.2g} numbers for {rows:,} rows, and "
+                f"the limit is {MAX_ENTRIES:.2g}; use a smaller plan or fewer action sequences"
+            )
+
+
+def default_tol(dims: int) -> float:
+    return 1e-3 if dims <= 2 else 5e-3
+
+
+def _bucket(needed: np.ndarray | float, sizes: np.ndarray) -> np.ndarray:
+    return sizes[np.minimum(np.searchsorted(sizes, needed), len(sizes) - 1)]
+
+
+def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray) -> np.ndarray:
+    rest = shape[..., 1:].prod(-1)
+    return np.maximum(rows * (shape[..., 0] + rest), shape[..., 0] * rest)
+
+
+def _lattice_shapes(lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
+    needed = lengths / lattice.spacing(aims)[..., None]
+    long, short = needed[..., :1], needed[..., 1:]
+    return np.concatenate([_bucket(long, LONG_AXIS_SIZES), _bucket(short, SHORT_AXIS_SIZES)], -1)
+
+
+def _points(rows: np.ndarray, dims: int, aims: np.ndarray, limit: float = MAX_ENTRIES) -> np.ndarray:
+    """Pooled points that usually meet `aims`, or as many as fit, or 0 if too few fit."""
+    # The error falls as points^-1/2 at worst. Sobol points do better in few dimensions.
+    at_default, order = {1: (1024, 1.3), 2: (4096, 0.9)}.get(dims, (4096, 0.6))
+    needed = at_default * (rows / 32) ** 0.4 * (default_tol(dims) / aims) ** (1 / order)
+    fewest = np.maximum(FEWEST_POINTS, POINTS_PER_ROW * rows)
+    room = np.floor(np.log2(limit / np.maximum(rows, max(64, 2 * dims**2))))
+    points = 2 ** np.minimum(np.ceil(np.log2(np.maximum(needed, fewest))), np.minimum(room, 40))
+    return np.where(points >= fewest, points, 0).astype(int)
+
+
+def choose(
+    counts: np.ndarray,
+    lengths: np.ndarray | None,
+    dims: int,
+    aims: np.ndarray,
+) -> list[Plan | None]:
+    """The cheapest bucketed plan for each of several mixtures, or None where none fits.
+
+    Args:
+        counts: Distinct outcomes in each.
+        lengths: [mixture, dim], what a lattice must cover; None if no lattice applies.
+        aims: The error to plan each for.
+    """
+    rows = _bucket(counts, ROW_SIZES)
+    table = np.column_stack([rows, _points(rows, dims, aims)])
+    if lengths is not None:
+        shapes = _lattice_shapes(lengths, aims)
+        sizes, points = shapes.astype(float), table[:, 1]
+        # Past two dimensions, shapes vary so much between states that compiling them is the cost.
+        cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
+        # Where memory caps the pooled points, a lattice that fits is the more accurate.
+        capped = (points == 0) | (points < _points(rows, dims, aims, np.inf))
+        use = ((cost <= POOLED_COST * points) | capped) & (_lattice_entries(rows, sizes) <= MAX_ENTRIES)
+        table = np.column_stack([rows, table[:, 1] * ~use, shapes * use[:, None]])
+    keys = list(map(tuple, table.tolist()))
+    plans = {
+        key: Plan(rows=key[0], points=key[1], lattice=tuple(filter(None, key[2:])))
+        for key in set(keys)
+        if any(key[1:])
+    }
+    return [plans.get(key) for key in keys]
+
+
+def general(count: int, dims: int, separable: bool, tol: float) -> tuple[Plan, ...]:
+    """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
+    rows = _bucket(count, ROW_SIZES)
+    ladder = []
+    if separable and dims <= 2:
+        for lengths in ((115, 19), (460, 150)):
+            shape = tuple(_lattice_shapes(np.array(lengths[:dims]), np.array(tol)).tolist())
+            ladder.append(Plan(lattice=shape, rows=int(rows)))
+    for aim in (tol / 3,) if ladder else (tol, tol / 2.5, tol / 6):
+        if points := int(_points(rows, dims, np.array(aim))):
+            ladder.append(Plan(points=points, rows=int(rows)))
+    fitting = tuple(dict.fromkeys(p for p in ladder if p.entries(count) <= MAX_ENTRIES))
+    if not fitting:
+        raise checks.TooLargeError(
+            f"{count:,} outcomes are too many to compare in memory under jit (about {MOST_POOLED_ROWS:,} fit); "
+            "shorten the horizon, or pass a Plan with rows= if most outcomes are equal"
+        )
+    return fitting

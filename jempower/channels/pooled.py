@@ -1,0 +1,133 @@
+"""Integration on pooled quasi-random points, for any dimension and any covariances.
+
+Scrambled Sobol points are shared out among the actions, and each share is drawn from that action's
+Gaussian, slightly widened. Every action's density is evaluated on all the points, weighted by the
+inverse of the pool's density, and rescaled to sum to 1. The result is a true discrete channel.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jempower.channels.arithmetic import column_sums, dot, invert_triangular, safe_log
+from jempower.channels.mixture import Mixture
+from jempower.channels.solver import Bounds
+
+# The points come in two independent halves. Their differences, in this many stretches of
+# actions, measure the error.
+STRETCHES = 64
+UNSEEN = 0.1
+
+
+def widening(dims: int) -> float:
+    """The variance of the points over that of the noise.
+
+    Wider points make the integrand vanish at the faces of Sobol's cube, which speeds convergence.
+    Past three dimensions that gains nothing.
+    """
+    return 1.6 if dims <= 3 else 1.0
+
+
+@functools.lru_cache(maxsize=16)
+def _normal_points(count: int, dims: int) -> Float[np.ndarray, "dim point"]:
+    from scipy.special import ndtri  # Late, as scipy.stats takes half a second to import.
+    from scipy.stats import qmc
+
+    halves = [qmc.Sobol(dims, bits=30, rng=seed).random(count // 2).T for seed in (0, 1)]
+    return ndtri(np.concatenate(halves, axis=1) + 2.0**-31) * math.sqrt(widening(dims))
+
+
+def log_densities(
+    mixture: Mixture, sources: Int[Array, " point"], z: Float[Array, "dim point"], variance: float
+) -> tuple[Float[Array, "action point"], Float[Array, "action point"]]:
+    """Each action's log density, and that of its Gaussian widened by `variance`.
+
+    A point lies at `z`, in units of its source's noise, from its source's mean. All values at one
+    point share a constant, which keeps them from underflowing in many dimensions.
+    """
+    centres = mixture.means[:, sources]
+    shift = 0.5 / variance * (z**2).sum(0)
+    # Differences of means come first: they are exact for the pairs that are close enough to count.
+    if mixture.factors is None:
+        offsets = [(c - x[:, None]) + z[k] for k, (c, x) in enumerate(zip(centres, mixture.means, strict=True))]
+        if mixture.images:
+            plain, wide = (
+                sum(safe_log(mixture.density(k, x, v)) for k, x in enumerate(offsets))
+                for v in (1.0, variance)
+            )
+            return shift + plain, shift + wide
+        squares = sum(mixture.along(k, x) ** 2 for k, x in enumerate(offsets))
+    else:
+        moves = (mixture.factors[sources] * z.T[:, None]).sum(2).T
+
+        def squares_from(row: tuple[Array, Array]) -> Array:
+            mean, inverse = row
+            return column_sums(dot(inverse, (centres - mean[:, None]) + moves) ** 2)
+
+        squares = lax.map(squares_from, (mixture.means.T, invert_triangular(mixture.factors)))
+        log_volumes = jnp.log(jnp.diagonal(mixture.factors, axis1=1, axis2=2)).sum(1)
+        shift = shift + log_volumes[sources] - log_volumes[:, None]
+    return shift - 0.5 * squares, shift - 0.5 / variance * squares
+
+
+class Pooled(NamedTuple):
+    """A channel whose row a is `scales[a] * densities[a] * masses`, which is never formed."""
+
+    densities: Float[Array, "action point"]
+    times_log: Float[Array, "action point"]  # densities * log(densities)
+    masses: Float[Array, " point"]
+    scales: Float[Array, " action"]
+    mean_log_density: Float[Array, " action"]
+
+    def log_mixture(self, weights: Array) -> Float[Array, " point"]:
+        return safe_log(dot(weights * self.scales, self.densities))
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        expected = dot(self.densities, self.masses * self.log_mixture(weights))
+        return self.mean_log_density - self.scales * expected
+
+
+class Pool(NamedTuple):
+    """`size` points, shared out among a mixture's rows in proportion to `shares`."""
+
+    mixture: Mixture
+    size: int
+    shares: Float[Array, " action"]
+
+    def channel(self) -> Pooled:
+        mixture, variance = self.mixture, widening(self.mixture.dims)
+        # Points are dealt in blocks of a power of two, since each such block is a net of its own.
+        blocks = max(128, 2 ** (2 * mixture.rows - 1).bit_length())
+        ends = lax.cummax(jnp.where(mixture.active, jnp.cumsum(self.shares), 0))
+        counts = jnp.diff(jnp.round(ends / ends[-1] * blocks).astype(int), prepend=0)
+        sources = jnp.repeat(jnp.arange(mixture.rows), counts, total_repeat_length=blocks)
+        sources = jnp.tile(sources.repeat(self.size // (2 * blocks)), 2)
+        z = jnp.asarray(_normal_points(self.size, mixture.dims), self.shares.dtype)
+        plain, wide = log_densities(mixture, sources, z, variance)
+        densities = jnp.exp(plain)
+        times_log = densities * safe_log(densities)
+        masses = 1 / dot(counts.astype(z.dtype), densities if variance == 1 else jnp.exp(wide))
+        scales = 1 / jnp.where(mixture.active, dot(densities, masses), 1)
+        mean_log_density = scales * dot(times_log, masses) + jnp.log(scales)
+        return Pooled(densities, times_log, masses, scales, mean_log_density)
+
+    def refine(self, channel: Pooled, bounds: Bounds) -> tuple[Bounds, Array]:
+        """The bounds as they are, and the integration error in them."""
+        weights = bounds.distribution
+        scaled, log_mixture = weights * channel.scales, channel.log_mixture(weights)
+        # What each point adds to the information, to first order, given that rows are rescaled.
+        influence = channel.masses * (
+            dot(scaled, channel.times_log)
+            + dot(scaled * (jnp.log(channel.scales) - bounds.divergences), channel.densities)
+            - jnp.exp(log_mixture) * log_mixture
+        )
+        first, second = influence.reshape(2, STRETCHES, -1).sum(2)
+        deviation = jnp.linalg.norm(first - second)
+        # An overlap so thin that no point fell in it leaves no scatter.
+        unseen = UNSEEN * jnp.exp(bounds.lower / 2) / self.size
+        return bounds, 3 * deviation + unseen + self.mixture.image_error()

@@ -1,0 +1,222 @@
+"""The Blahut-Arimoto loop that every kind of channel shares.
+
+For any weights p over the actions, with d[a] the divergence of action a's outcomes from the
+mixture of all, sum(p * d) <= capacity <= max(d). The loop stops on the gap between the best of
+these bounds, so its acceleration decides how soon the answer comes, and never whether it is right.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jempower.channels.arithmetic import dot, safe_log
+from jempower.results import Result, Status
+
+MAX_ITERATIONS = 200_000
+# Nesterov's method is stable up to a step of 4/3 over the curvature, which is at most 1.
+STEP = 1.3
+# Updates between two evaluations of the channel, when an overlap matrix can stand in for it.
+MOST_PREDICTED_STEPS = 12
+# Once the gap is within a few roundings, it closes in this many iterations or never.
+PATIENCE = 2_000
+
+
+class Channel(Protocol):
+    """All that the solver asks of a channel."""
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        """KL(outcomes of each action || the mixture with these weights), in nats."""
+        ...
+
+
+class Bounds(NamedTuple):
+    """The best bounds so far. `lower` is the information that `distribution` carries."""
+
+    lower: Float[Array, ""]
+    upper: Float[Array, ""]
+    distribution: Float[Array, " action"]
+    divergences: Float[Array, " action"]
+    iterations: Int[Array, ""]
+
+    @property
+    def gap(self) -> Float[Array, ""]:
+        return jnp.maximum(self.upper - self.lower, 0)
+
+    @property
+    def rounding(self) -> Float[Array, ""]:
+        """How far floating-point arithmetic may have moved the bounds."""
+        return jnp.finfo(self.lower.dtype).eps * (6 + 3 * jnp.abs(self.lower))
+
+
+class _Search(NamedTuple):
+    best: Bounds
+    weights: Float[Array, " action"]
+    velocity: Float[Array, " action"]  # of the log weights
+    ascent: Float[Array, " action"]  # divergences less their mean: the gradient in the weights
+    age: Float[Array, ""]  # updates since the momentum was last restarted
+    trusted: Int[Array, ""]  # the most updates in a round
+    steps: Int[Array, ""]  # updates in the next round
+    change: Float[Array, ""]  # of the information, in the last round
+    information: Float[Array, ""]
+
+
+def blahut_arimoto(
+    channel: Channel,
+    start: Float[Array, " action"],
+    *,
+    gap: ArrayLike,
+    overlap: Float[Array, "action action"] | None = None,
+    max_iterations: ArrayLike = MAX_ITERATIONS,
+    accelerate: bool = True,
+) -> Bounds:
+    """Raise the mutual information until the bounds on the capacity are within `gap`.
+
+    The update is p <- p * exp(step * d), with Nesterov momentum on log p.
+
+    Args:
+        channel: Turns weights into divergences.
+        start: Weights to start from, at any scale. Rows with weight 0 are left out for good,
+            which is how padding and merged rows are hidden.
+        gap: In nats.
+        overlap: A matrix K such that d moves about as -log(K p) does, with zeros in the columns
+            that are left out. The channel is then evaluated once a round, and the updates in
+            between cost one product with K each.
+        max_iterations: The most evaluations of the channel.
+        accelerate: If false, run the textbook update, and stop when the information changes by
+            less than `gap`. That is no bound on the error.
+    """
+    active = start > 0
+    floor = jnp.finfo(start.dtype).eps ** 2
+
+    def climb(search: _Search) -> tuple[Array, Array]:
+        # The curvature is at most the squared Hellinger diameter of the rows, and so at most
+        # 4 max(d): nearly useless channels can take long steps.
+        step = STEP / jnp.clip(4 * search.best.upper, 1e-6, 1) if accelerate else 1.0
+        ages = search.age + jnp.arange(1 if overlap is None else MOST_PREDICTED_STEPS)
+        momenta = (ages + 1) / (ages + 4) * accelerate
+
+        def update(index: ArrayLike, ascent: Array, weights: Array, velocity: Array) -> tuple:
+            move = jnp.exp(momenta[index] ** 2 * velocity + (1 + momenta[index]) * step * ascent)
+            # The cap keeps a weight finite when it comes back fast from the floor.
+            weights = jnp.clip(jnp.maximum(weights, floor) * move, floor, 1e4)
+            return weights, momenta[index] * velocity + step * ascent
+
+        position = search.weights, search.velocity
+        if overlap is None:
+            return update(0, search.ascent, *position)
+        offset = search.ascent + safe_log(dot(overlap, search.weights))
+        return lax.fori_loop(
+            0,
+            search.steps,
+            lambda index, at: update(index, offset - safe_log(dot(overlap, at[0])), *at),
+            position,
+        )
+
+    def advance(search: _Search) -> _Search:
+        weights, velocity = climb(search)
+        velocity, weights = jnp.where(weights > floor, velocity, 0), jnp.where(active, weights, 0)
+        weights /= weights.sum()
+        divergences = jnp.where(active, channel.divergences(weights), 0)
+        information = dot(weights, divergences)
+        ascent = jnp.where(active, divergences - information, 0)
+
+        old = search.best
+        better = (information >= old.lower) | (not accelerate)
+        best = Bounds(
+            lower=jnp.where(better, information, old.lower),
+            upper=jnp.minimum(divergences.max(), old.upper),
+            distribution=jnp.where(better, weights, old.distribution),
+            divergences=jnp.where(better, divergences, old.divergences),
+            iterations=old.iterations + 1,
+        )
+        # A drop in value would be the usual sign to restart, but in float32 it fires on rounding.
+        uphill = dot(weights * ascent, velocity) >= 0
+        # A prediction that helped neither bound is trusted for half as long. At one step a
+        # round it cancels, so a poor overlap matrix cannot prevent convergence.
+        helped = better | (best.upper < old.upper)
+        trusted = jnp.where(helped, search.trusted, (search.trusted + 1) // 2)
+        age = jnp.where(uphill, search.age + search.steps, 0)
+        # The gap falls about as 1 / age^2, which tells how many more updates it needs.
+        needed = jnp.maximum((age + 4) * (jnp.sqrt(best.gap / gap) - 0.5), 3)
+        steps = jnp.minimum(needed, trusted).astype(trusted.dtype)
+        return _Search(
+            best=best,
+            weights=weights,
+            velocity=jnp.where(uphill, velocity, 0),
+            ascent=ascent,
+            age=age,
+            trusted=trusted,
+            steps=jnp.where(4 * best.upper < 1, 1, steps),  # long steps are never predicted
+            change=jnp.abs(information - search.information),
+            information=information,
+        )
+
+    def unfinished(search: _Search) -> Bool[Array, ""]:
+        best = search.best
+        if accelerate:
+            reachable = jnp.where(best.iterations < PATIENCE, 0.5, 8) * best.rounding
+            far = best.gap > jnp.maximum(gap - best.rounding, reachable)
+        else:
+            far = search.change >= gap
+        return (best.iterations == 0) | (far & (best.iterations < max_iterations))
+
+    zeros, zero = jnp.zeros_like(start), jnp.zeros_like(start[0])
+    none = jnp.zeros_like(zero, dtype=int)
+    first = _Search(
+        best=Bounds(zero - jnp.inf, zero + jnp.inf, zeros, zeros, none),
+        weights=start / start.sum(),
+        velocity=zeros,
+        ascent=zeros,
+        age=zero,
+        trusted=none + (1 if overlap is None else MOST_PREDICTED_STEPS),
+        steps=none,
+        change=zero,
+        information=zero - jnp.inf,
+    )
+    return lax.while_loop(unfinished, advance, first).best
+
+
+def warm_start(
+    channel: Channel, guess: Float[Array, " action"], active: Bool[Array, " action"]
+) -> Float[Array, " action"]:
+    """Blend `guess` with uniform weights, so that the actions it left out can come back.
+
+    The worse the guess, the more is blended in, up to a tenth.
+    """
+    guess = guess / guess.sum()
+    divergences = jnp.where(active, channel.divergences(guess), 0)
+    gap = divergences.max() - dot(guess, divergences)
+    blend = jnp.clip(gap / 4, jnp.finfo(guess.dtype).eps, 0.1)
+    return (1 - blend) * guess + blend * active / active.sum()
+
+
+def conclude(
+    bounds: Bounds, tol: ArrayLike, *, integration: ArrayLike = 0.0, rounding: ArrayLike = 0.0
+) -> Result:
+    """Add up the error and, if it exceeds `tol`, name its largest part."""
+    rounding = bounds.rounding + rounding
+    error = bounds.gap + integration + rounding
+    status = jnp.select(
+        [
+            error <= tol,
+            ~jnp.isfinite(error + bounds.lower),
+            (integration >= rounding) & (integration >= 0.2 * bounds.gap),
+            8 * rounding >= bounds.gap,
+        ],
+        [Status.CONVERGED, Status.INVALID_INPUT, Status.PLAN_TOO_SMALL, Status.PRECISION_LIMIT],
+        Status.ITERATION_LIMIT,
+    )
+    return Result(jnp.maximum(bounds.lower, 0), error, status.astype(jnp.int8), bounds.distribution)
+
+
+def invalidate(result: Result, where: ArrayLike, status: ArrayLike) -> Result:
+    """NaN and `status` if `where` holds."""
+    return Result(
+        jnp.where(where, jnp.nan, result.value),
+        jnp.where(where, jnp.nan, result.error),
+        jnp.where(where, status, result.status).astype(jnp.int8),
+        jnp.where(where, jnp.nan, result.distribution),
+        result.sequences,
+    )

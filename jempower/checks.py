@@ -1,0 +1,105 @@
+"""Input checks that raise on concrete values and let traced ones through."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jempower.results import AnyArray
+
+# Rows of probabilities may miss 1 by this much, and are then rescaled. It admits sums of
+# float32 numbers and tables printed with five decimals.
+SUM_TOLERANCE = 1e-4
+
+
+class TooLargeError(MemoryError, ValueError):
+    """The work asked for does not fit in memory."""
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is being traced by jit, vmap or grad."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def working_dtype() -> np.dtype:
+    """float32, or float64 where the user has enabled it."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def as_array(values: Any, name: str) -> AnyArray:
+    """Real numbers as a NumPy array, or as a JAX array if any of them is traced."""
+    if not isinstance(values, np.ndarray) and is_traced(values):
+        return jnp.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} must be a rectangular array; its rows differ in length") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, got {values!r:.60}")
+    return array
+
+
+def as_floats(values: Any, name: str) -> AnyArray:
+    """Like `as_array`, in floating point. Concrete values keep float64 until a kernel runs."""
+    return as_array(values, name).astype(float, copy=False)
+
+
+def first_index(mask: np.ndarray) -> str:
+    """The first true position, written as a subscript."""
+    return str([int(i) for i in np.unravel_index(np.argmax(mask), mask.shape)]) if mask.ndim else ""
+
+
+def require_finite(array: AnyArray, name: str) -> None:
+    """Refuse NaN and infinity."""
+    if not is_traced(array) and not np.isfinite(array).all():
+        bad = ~np.isfinite(array)
+        raise ValueError(f"{name} must be finite, but {name}{first_index(bad)} is {array[bad][0]}")
+
+
+def positive(values: Any, name: str) -> AnyArray:
+    """Finite floats above zero."""
+    array = as_floats(values, name)
+    if not is_traced(array) and not np.all((array > 0) & np.isfinite(array)):
+        raise ValueError(f"{name} must be positive and finite, got {array.tolist()}")
+    return array
+
+
+def scalars(above_zero: dict[str, Any], others: dict[str, Any]) -> dict[str, AnyArray]:
+    """Named finite floats, of which the first group must be positive."""
+    values = {name: positive(value, name) for name, value in above_zero.items()}
+    values |= {name: as_floats(value, name) for name, value in others.items()}
+    for name, value in values.items():
+        if value.ndim:
+            raise ValueError(f"{name} must be one number, got shape {value.shape}")
+        require_finite(value, name)
+    return values
+
+
+def tolerance(tol: Any, default: float) -> AnyArray:
+    """The error asked for, as a scalar."""
+    return scalars({"tol": default if tol is None else tol}, {})["tol"]
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    """An integer that fixes a shape, and so cannot be traced."""
+    if is_traced(value):
+        raise TypeError(f"{name} fixes array shapes, so it must be static under jit")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def are_distributions(rows: AnyArray) -> AnyArray:
+    """For each row along the last axis, whether it is non-negative and sums to 1."""
+    return (rows >= 0).all(-1) & (abs(rows.sum(-1) - 1) <= SUM_TOLERANCE)
+
+
+def describe_row(row: np.ndarray) -> str:
+    """What keeps a row from being a distribution."""
+    if not np.isfinite(row).all():
+        return f"holds {row[~np.isfinite(row)][0]}"
+    return f"holds the negative entry {row.min():g}" if row.min() < 0 else f"sums to {row.sum():.6g}"

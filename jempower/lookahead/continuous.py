@@ -1,0 +1,126 @@
+"""Empowerment of simulators: the tree's leaves as a channel with Gaussian outcomes."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jempower import checks
+from jempower.channels import integrate, plans, solver
+from jempower.channels import mixture as mixtures
+from jempower.channels.mixture import Mixture
+from jempower.channels.plans import Plan
+from jempower.lookahead import tree
+from jempower.models.simulator import Simulator
+from jempower.results import AnyArray, Result, Status
+
+
+class Fate(NamedTuple):
+    """What became of the sequences that the mixture leaves out."""
+
+    failure: Int[Array, ""]  # the first sequence that failed, or -1
+    survivors: Bool[Array, ""]  # whether any did not fail
+    status: Int[Array, ""]  # CONVERGED, unless there is no answer
+
+
+@functools.partial(jax.jit, static_argnames="horizon")
+def outcomes(model: Simulator, state: Float[Array, " dim"], horizon: int) -> tuple[Mixture, Fate]:
+    """What can be seen after each sequence."""
+    leaves = tree.expand(model, state, horizon)
+    seen = jax.vmap(model.observe)(leaves.state)
+    valid = jnp.isfinite(state).all() & jnp.all(jnp.isfinite(model.sensor_std) & (model.sensor_std > 0))
+    std = jnp.broadcast_to(jnp.where(valid, model.sensor_std, 1), seen.shape[1:])
+    finite = (jnp.abs(seen / std) < mixtures.FARTHEST).all(1) & jnp.isfinite(leaves.state).all(1)
+    diverged = (~finite & ~leaves.failed).any()
+    active = ~leaves.failed & valid & ~diverged
+    mixture = mixtures.with_shared_noise(
+        jnp.where(active[:, None], seen, 0), std, active, model.observed_periods, model.images
+    )
+    # Each step rounds the state anew.
+    mixture = dataclasses.replace(mixture, roundoff=mixture.roundoff * math.sqrt(horizon * model.hold))
+    status = jnp.select([~valid, diverged], [Status.INVALID_INPUT, Status.DIVERGED], Status.CONVERGED)
+    failure = jnp.where(leaves.failed.any(), jnp.argmax(leaves.failed), -1)
+    return mixture, Fate(failure, active.any(), status)
+
+
+@jax.jit
+def _with_fate(result: Result, fate: Fate) -> Result:
+    """Add failure, an outcome that is never confused with another: exp(capacity) grows by 1."""
+    failed = fate.failure >= 0
+    value = jnp.where(failed & fate.survivors, jnp.logaddexp(result.value, 0), result.value)
+    share = jnp.where(failed, jnp.exp(-value), 0)
+    is_failure = jnp.arange(len(result.distribution)) == fate.failure
+    weights = jnp.where(is_failure, share, (1 - share) * result.distribution)
+    result = Result(value, result.error, result.status, weights)
+    return solver.invalidate(result, fate.status != Status.CONVERGED, fate.status)
+
+
+_with_fates = jax.jit(jax.vmap(_with_fate))
+
+
+@functools.partial(jax.jit, static_argnames="horizon")
+def survey(
+    model: Simulator, states: Float[Array, "batch dim"], tol: Array, horizon: int
+) -> tuple[integrate.Problem, Fate]:
+    def one(state: Array) -> tuple[integrate.Problem, Fate]:
+        mixture, fate = outcomes(model, state, horizon)
+        return integrate.Problem.of(mixture, tol, mixture.dims>2), fate
+
+    return jax.vmap(one)(states)
+
+
+class ContinuousLookahead:
+    """A simulator, a horizon and a tolerance, checked and ready for states."""
+
+    def __init__(
+        self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None
+    ) -> None:
+        self.model, self.horizon, self.plan = model, horizon, plan
+        self.count = tree.count_sequences(len(model.actions), horizon, dims)
+        observed = dims
+        if model.sensor is not None:
+            observed = jax.eval_shape(lambda: model.observe(jnp.zeros(dims))).size
+        self.tol = checks.tolerance(tol, plans.default_tol(observed))
+        # States in a chunk: enough to hide the cost of a call, and no more than stay in cache.
+        leaves = 2**15 if jax.default_backend() == "cpu" else 2**21
+        self.chunk = int(np.clip(leaves // self.count, 1, leaves // 32))
+
+    @property
+    def sequences(self) -> np.ndarray:
+        return tree.sequences(len(self.model.actions), self.horizon)
+
+    def one(self, state: AnyArray) -> Result:
+        """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
+        state = state.astype(checks.working_dtype())
+        if not checks.is_traced(self.model, state, self.tol):
+            surveyed = survey(self.model, state[None], self.tol, self.horizon)
+            # Under jit, or if the step function closes over a traced value, this is traced too.
+            if not checks.is_traced(surveyed):
+                result = jax.tree.map(lambda x: x[0], self._solve(*surveyed, 1)[0])
+                kept = result.distribution != 0
+                return dataclasses.replace(
+                    result, distribution=result.distribution[kept], sequences=self.sequences[kept]
+                )
+        mixture, fate = outcomes(self.model, state, self.horizon)
+        ladder = integrate.ladder_for(mixture, self.tol, self.plan)
+        result = _with_fate(integrate.solve_traced(mixture, self.tol, ladder), fate)
+        result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
+        return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
+
+    def many(self, states: np.ndarray) -> tuple[Result, np.ndarray]:
+        """Up to `chunk` concrete states, and the greatest value that each could have had."""
+        padded = np.resize(states.astype(checks.working_dtype()), (self.chunk, states.shape[1]))
+        surveyed = survey(self.model, padded, self.tol, self.horizon)
+        return jax.tree.map(lambda x: x[: len(states)], self._solve(*surveyed, len(states)))
+
+    def _solve(
+        self, problems: integrate.Problem, fates: Fate, count: int
+    ) -> tuple[Result, np.ndarray]:
+        results = integrate.solve_planned(problems, count, self.tol, self.plan)
+        ceilings = np.log(np.maximum(np.asarray(problems.count) + (np.asarray(fates.failure) >= 0), 1))
+        return jax.device_get(_with_fates(results, fates)), ceilings

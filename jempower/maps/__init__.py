@@ -1,0 +1,1 @@
+"""Empowerment over many states: grids, chunks, labelled results and their files."""

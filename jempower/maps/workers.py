@@ -1,0 +1,74 @@
+"""Running chunks of work on all cores, with a progress bar when it takes long."""
+
+import collections
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+
+QUIET_SECONDS = 2.0
+
+
+def thread_count() -> int:
+    """One for each core. For an accelerator, two: one plans while the other's kernel runs."""
+    if jax.default_backend() != "cpu":
+        return 2
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the states done. By default the bar needs a person to see it."""
+    began = time.monotonic()
+    if wanted is False or not (wanted or sys.stderr.isatty() or "ipykernel" in sys.modules):
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=not wanted)
+    task = bar.add_task("States", total=total)
+    with contextlib.ExitStack() as stack:
+
+        def report(done: int) -> None:
+            bar.update(task, completed=done)
+            if not bar.live.is_started and (wanted or time.monotonic() - began > QUIET_SECONDS):
+                stack.enter_context(bar)
+
+        yield report
+
+
+def run_chunks(
+    work: Callable[[int, int], None], total: int, chunk: int, progress: bool | None = False
+) -> None:
+    """Call `work(start, stop)` on each stretch of `range(total)`.
+
+    XLA runs a small kernel on one core and releases the GIL meanwhile, so threads use every core
+    without a global setting. Few chunks are queued, so an error or Ctrl-C ends the run soon.
+    """
+    # These settings are per thread.
+    float64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+
+    def task(start: int) -> int:
+        stop = min(start + chunk, total)
+        with jax.enable_x64(float64), jax.default_device(device):
+            work(start, stop)
+        return stop
+
+    threads = thread_count()
+    queue: collections.deque[Future[int]] = collections.deque()
+    with _progress_bar(total, progress) as report, ThreadPoolExecutor(threads) as pool:
+        try:
+            for start in range(0, total, chunk):
+                queue.append(pool.submit(task, start))
+                if len(queue) > 4 * threads:
+                    report(queue.popleft().result())
+            while queue:
+                report(queue.popleft().result())
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,218 @@
+"""Continuous systems given by a JAX step function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jempower import checks
+from jempower.channels.mixture import images_needed
+from jempower.results import AnyArray
+
+Periods = tuple[float | None, ...]
+Region = tuple[tuple[float, float] | float | None, ...]
+
+
+class _Function(eqx.Module):
+    """Any callable as a pytree of arrays. A neural network's weights stay leaves."""
+
+    arrays: Any
+    rest: Any = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, function: Any, name: str) -> "_Function":
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, got {function!r:.60}")
+        return function if isinstance(function, cls) else cls(*eqx.partition(function, eqx.is_array))
+
+    def __call__(self, *args: Any) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return jnp.asarray(eqx.combine(self.arrays, self.rest)(*args))
+
+
+def _per_dimension(values: Any, name: str) -> tuple | None:
+    if values is not None and (isinstance(values, str) or not np.iterable(values)):
+        raise TypeError(f"{name} must have one entry for each dimension, got {values!r}")
+    return None if values is None else tuple(values)
+
+
+def _periods(periods: Any, name: str) -> Periods | None:
+    entries = _per_dimension(periods, name)
+    if entries is None:
+        return None
+    return tuple(None if p is None else float(checks.positive(p, name)) for p in entries)
+
+
+def _region(region: Any) -> Region | None:
+    def entry(value: Any) -> tuple[float, float] | float:
+        span = checks.as_floats(value, "region")
+        checks.require_finite(span, "region")
+        if span.ndim and not (span.shape == (2,) and span[0] < span[1]):
+            raise ValueError(f"each entry of region must be (low, high) or a number, got {value}")
+        return (float(span[0]), float(span[1])) if span.ndim else float(span)
+
+    entries = _per_dimension(region, "region")
+    return None if entries is None else tuple(None if e is None else entry(e) for e in entries)
+
+
+class Simulator(eqx.Module):
+    """A deterministic system, seen through Gaussian noise. An immutable pytree.
+
+    Args:
+        step: `step(state, action) -> next_state`, for one state vector and one action.
+        actions: One entry, scalar or vector, for each action.
+        sensor_std: The noise on the final observation, in its units: the resolution at which
+            outcomes are told apart. A scalar, or one value for each observed dimension.
+        periods: For each dimension of the state, its period, or None. Outcomes a whole period
+            apart are one outcome.
+        params: A pytree of numbers, passed as `step(state, action, params)`. They can be
+            changed and differentiated without compiling again.
+        terminal: `terminal(state) -> bool`. Sequences that pass through such a state fail, and
+            all that fail are one outcome.
+        hold: The steps for which each look-ahead action is repeated.
+        sensor: `sensor(state) -> observation`, if not the whole state counts.
+        sensor_periods: Like `periods`, for the observation.
+        names: For each dimension, its name in grids, files and plots.
+        units: For each dimension, its unit in files and plots.
+        region: For each dimension, the `(low, high)` that a map covers by default, or the
+            value at which it is held.
+        name: The title of its maps.
+    """
+
+    dynamics: _Function
+    actions: AnyArray
+    sensor_std: AnyArray
+    params: Any
+    terminal: _Function | None
+    sensor: _Function | None
+    periods: Periods | None = eqx.field(static=True)
+    sensor_periods: Periods | None = eqx.field(static=True)
+    hold: int = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)
+    units: tuple[str, ...] | None = eqx.field(static=True)
+    region: Region | None = eqx.field(static=True)
+    name: str = eqx.field(static=True)
+    images: int = eqx.field(static=True, repr=False)
+
+    def __init__(
+        self,
+        step: Callable,
+        actions: Any,
+        *,
+        sensor_std: Any,
+        periods: Sequence[float | None] | None = None,
+        params: Any = None,
+        terminal: Callable | None = None,
+        hold: int = 1,
+        sensor: Callable | None = None,
+        sensor_periods: Sequence[float | None] | None = None,
+        names: Sequence[str] | None = None,
+        units: Sequence[str] | None = None,
+        region: Sequence[Any] | None = None,
+        name: str = "",
+    ) -> None:
+        self.dynamics = _Function.of(step, "step")
+        self.actions = checks.as_array(actions, "actions").copy()
+        if not self.actions.ndim or not self.actions.size:
+            raise ValueError(f"actions must have one entry for each action, got {actions!r}")
+        checks.require_finite(self.actions, "actions")
+        self.sensor_std = checks.positive(sensor_std, "sensor_std").copy()
+        if self.sensor_std.ndim > 1:
+            raise ValueError(
+                f"sensor_std must be a scalar or a vector, got shape {self.sensor_std.shape}"
+            )
+        self.params = jax.tree.map(lambda x: checks.as_array(x, "params").copy(), params)
+        for path, leaf in jax.tree.leaves_with_path(self.params):
+            if not checks.is_traced(leaf) and np.isnan(leaf).any():
+                raise ValueError(f"params{jax.tree_util.keystr(path)} is NaN")
+        self.terminal = None if terminal is None else _Function.of(terminal, "terminal")
+        self.sensor = None if sensor is None else _Function.of(sensor, "sensor")
+        self.periods = _periods(periods, "periods")
+        self.sensor_periods = _periods(sensor_periods, "sensor_periods")
+        if sensor is None and sensor_periods is not None:
+            raise ValueError("sensor_periods needs a sensor; the state's angles go in periods")
+        self.hold = checks.whole_number(hold, "hold")
+        self.names, self.units = _per_dimension(names, "names"), _per_dimension(units, "units")
+        self.region = _region(region)
+        self.name = name
+
+        sizes = self._state_sizes()
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"these must have one entry for each dimension, but have {sizes}")
+        turns, self.images = self.observed_periods, 0
+        if any(turns) and checks.is_traced(self.sensor_std):
+            self.images = 1  # Enough for noise of up to a quarter turn. Past it, the error grows.
+        elif any(turns) and self.sensor_std.size in (1, len(turns)):
+            self.images = images_needed(np.broadcast_to(self.sensor_std, len(turns)), turns)
+
+    def _state_sizes(self) -> dict[str, int]:
+        options = {key: getattr(self, key) for key in ("periods", "names", "units", "region")}
+        if self.sensor is None and self.sensor_std.ndim:
+            options["sensor_std"] = self.sensor_std
+        return {key: len(value) for key, value in options.items() if value is not None}
+
+    @property
+    def dims(self) -> int | None:
+        """The length of a state, if any option shows it."""
+        return next(iter(self._state_sizes().values()), None)
+
+    @property
+    def observed_periods(self) -> Periods:
+        return (self.periods if self.sensor is None else self.sensor_periods) or ()
+
+    def replace(self, **changes: Any) -> "Simulator":
+        """A copy with some of the constructor's arguments changed."""
+        options = {k: v for k, v in vars(self).items() if k not in ("dynamics", "images")}
+        return Simulator(**{"step": self.dynamics, **options, **changes})
+
+    def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
+        """The state one step later. `action` is an entry of `actions`, not its index."""
+        state = jnp.asarray(state, float)
+        extra = () if self.params is None else (self.params,)
+        after = self.dynamics(state, jnp.asarray(action), *extra)
+        if after.shape != state.shape:
+            raise ValueError(
+                f"step must return a state of shape {state.shape}, got shape {after.shape}"
+            )
+        return after.astype(state.dtype)
+
+    def has_failed(self, state: Float[Array, " dim"]) -> Bool[Array, ""]:
+        """Whether the state is terminal."""
+        if self.terminal is None:
+            return jnp.array(False)
+        failed = self.terminal(state)
+        if failed.shape != () or failed.dtype != bool:
+            raise ValueError(
+                f"terminal must return one bool, got {failed.dtype} of shape {failed.shape}"
+            )
+        return failed
+
+    def observe(self, state: Float[Array, " dim"]) -> Float[Array, " observed"]:
+        """The observation, before noise."""
+        if self.sensor is None:
+            return state
+        seen = jnp.atleast_1d(self.sensor(state)).astype(state.dtype)
+        if seen.ndim != 1 or not seen.size:
+            raise ValueError(f"sensor must return a scalar or a vector, got shape {seen.shape}")
+        for name, entries in ("sensor_std", self.sensor_std), ("sensor_periods", self.sensor_periods):
+            if np.ndim(entries) and len(entries) != len(seen):  # type: ignore[arg-type]
+                raise ValueError(
+                    f"{name} must have one entry for each of the sensor's {len(seen)} outputs, "
+                    f"got {len(entries)}"  # type: ignore[arg-type]
+                )
+        return seen
+
+    def as_states(self, states: Any, name: str) -> AnyArray:
+        """States along the last axis, checked."""
+        states = checks.as_array(states, name)
+        if not states.ndim or not states.shape[-1] or self.dims not in (None, states.shape[-1]):
+            raise ValueError(
+                f"{name} must have a last axis of length {self.dims or 'dim'}, "
+                f"got shape {states.shape}"
+            )
+        checks.require_finite(states, name)
+        return states

@@ -1,0 +1,112 @@
+"""What every computation returns, and how a shortfall is reported."""
+
+import enum
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+# Kernels return JAX arrays, and calls that finish on the host return NumPy arrays.
+AnyArray = Any
+
+
+class Status(enum.IntEnum):
+    """Why a value does or does not meet its tolerance. The numbers are stored in files."""
+
+    CONVERGED = 0
+    ITERATION_LIMIT = 1
+    PRECISION_LIMIT = 2
+    PLAN_TOO_SMALL = 3
+    TOO_LARGE = 4
+    INVALID_INPUT = 5
+    DIVERGED = 6
+
+    @property
+    def message(self) -> str:
+        """The cause and the remedy."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "the error is within tol",
+    Status.ITERATION_LIMIT: "the solver ran out of iterations; loosen tol",
+    Status.PRECISION_LIMIT: (
+        "floating-point rounding exceeds tol; loosen tol, or use float64 "
+        "(jax.enable_x64(), or --float64 on the command line)"
+    ),
+    Status.PLAN_TOO_SMALL: (
+        "the integration is too coarse for tol; loosen tol or, under jit, pass a larger plan"
+    ),
+    Status.TOO_LARGE: (
+        "the outcomes are too many to compare in memory; shorten the horizon or use fewer actions"
+    ),
+    Status.INVALID_INPUT: "the input is not valid; repeat the call outside jit to see the cause",
+    Status.DIVERGED: (
+        "the dynamics gave NaN or infinity; use a smaller time step, or mark such states "
+        "with terminal="
+    ),
+}
+
+
+class AccuracyWarning(UserWarning):
+    """Some values missed their tolerance, or tell nothing."""
+
+
+class Estimate(eqx.Module):
+    """Values with their errors.
+
+    Attributes:
+        value: In nats. NaN where there is no answer.
+        error: The numerical error of `value`, in nats.
+        status: A `Status` number for each value.
+    """
+
+    value: AnyArray
+    error: AnyArray
+    status: AnyArray
+
+    @property
+    def converged(self) -> AnyArray:
+        """Whether `error` is within the tolerance asked for. Never true of NaN."""
+        return self.status == int(Status.CONVERGED)
+
+
+class Result(Estimate):
+    """A capacity, and the input that achieves it.
+
+    Attributes:
+        distribution: The best weights over a channel's rows, or over `sequences`.
+        sequences: For empowerment, one row of action indices for each weight.
+    """
+
+    distribution: AnyArray = None
+    sequences: AnyArray = None
+
+    def __repr__(self) -> str:
+        if isinstance(self.value, jax.core.Tracer) or np.shape(self.value) != ():
+            return super().__repr__()
+        return (
+            f"Result(value={float(self.value):.6g}, error={float(self.error):.2g}, "
+            f"status={Status(int(self.status)).name})"
+        )
+
+
+def shortfalls(estimate: Estimate) -> list[str]:
+    """One sentence for each way in which concrete values missed their tolerance."""
+    status, error = np.ravel(estimate.status), np.ravel(estimate.error)
+    sentences = []
+    for code in map(Status, np.unique(status[status != Status.CONVERGED])):
+        worst = error[status == code].max()
+        outcome = "no value" if np.isnan(worst) else f"an error of up to {worst:.2g} nats"
+        count = f"{np.sum(status == code):,} of {status.size:,} states have"
+        subject = "the result has" if status.size == 1 else count
+        sentences.append(f"{subject} {outcome}: {code.message}")
+    return sentences
+
+
+def warn_once(sentences: list[str]) -> None:
+    """Issue one warning, attributed to the caller of a public function."""
+    if sentences:
+        warnings.warn(". Also, ".join(sentences), AccuracyWarning, stacklevel=3)

@@ -1,0 +1,50 @@
+"""Integration and linear control, shared by the mechanical systems."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from jempower.results import AnyArray
+
+TURN = 2 * math.pi
+SUBSTEPS = 4
+
+
+def runge_kutta(rates: Callable[[Array], Array], state: Array, duration: ArrayLike) -> Array:
+    """The state after `duration`, by four classical Runge-Kutta substeps."""
+    h = duration / SUBSTEPS
+
+    def substep(_: int, x: Array) -> Array:
+        k1 = rates(x)
+        k2 = rates(x + h / 2 * k1)
+        k3 = rates(x + h / 2 * k2)
+        k4 = rates(x + h * k3)
+        return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+    # Unrolled, the substeps compile several times slower and XLA recomputes their shared terms.
+    return lax.fori_loop(0, SUBSTEPS, substep, state)
+
+
+def wrap_angle(angle: Array) -> Array:
+    """The same angle in [-pi, pi]."""
+    return angle - TURN * jnp.round(angle / TURN)
+
+
+def lqr_gains(a: AnyArray, b: AnyArray) -> AnyArray:
+    """K such that u = -K x minimises the integral of |x|^2 + u^2, where dx/dt = a x + b u.
+
+    Newton's iteration for the sign of the Hamiltonian matrix, which is differentiable for JAX
+    arrays and exact to float64 for NumPy's.
+    """
+    xp, n = a.__array_namespace__(), len(a)
+    sign = xp.block([[a, -xp.outer(b, b)], [-xp.eye(n), -a.T]])
+    for _ in range(14):
+        scale = xp.abs(xp.linalg.det(sign)) ** (0.5 / n)
+        sign = (sign / scale + scale * xp.linalg.inv(sign)) / 2
+    # The stable subspace, spanned by [I; P], is the null space of sign + I.
+    shifted = sign + xp.eye(2 * n)
+    q, r = xp.linalg.qr(shifted[:, n:])
+    return b @ xp.linalg.solve(r, -q.T @ shifted[:, :n])

@@ -1,0 +1,54 @@
+"""The torque-limited pendulum of Jung and Polani's first experiment."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jempower import checks
+from jempower.models.simulator import Simulator
+from jempower.systems.mechanics import TURN, runge_kutta, wrap_angle
+
+
+def _step(state: Array, torque: Array, p: dict[str, Array]) -> Array:
+    inertia, weight = p["mass"] * p["length"] ** 2, p["mass"] * p["gravity"] * p["length"]
+
+    def rates(x: Array) -> Array:
+        return jnp.stack([x[1], (weight * jnp.sin(x[0]) - p["friction"] * x[1] + torque) / inertia])
+
+    angle, speed = runge_kutta(rates, state, p["dt"])
+    return jnp.stack([wrap_angle(angle), jnp.clip(speed, -p["max_speed"], p["max_speed"])])
+
+
+def pendulum(
+    *,
+    sensor_std: ArrayLike | Sequence[float] = 0.1,
+    hold: int = 1,
+    torques: ArrayLike | Sequence[float] = (-5.0, -2.5, 0.0, 2.5, 5.0),
+    mass: ArrayLike = 1.0,
+    length: ArrayLike = 1.0,
+    gravity: ArrayLike = 9.81,
+    friction: ArrayLike = 0.05,
+    max_speed: ArrayLike = 10.0,
+    dt: ArrayLike = 0.2,
+) -> Simulator:
+    """A pendulum with state (angle, speed), where angle 0 is upright. In SI units.
+
+    mass length^2 acceleration = mass gravity length sin(angle) - friction speed + torque.
+    The speed is clipped after each step of `dt` seconds.
+    """
+    sizes = {"mass": mass, "length": length, "max_speed": max_speed, "dt": dt}
+    params = checks.scalars(sizes, {"gravity": gravity, "friction": friction})
+    return Simulator(
+        _step,
+        torques,
+        sensor_std=sensor_std,
+        periods=(TURN, None),
+        params=params,
+        hold=hold,
+        names=("angle", "speed"),
+        units=("rad", "rad/s"),
+        region=((-math.pi, math.pi), (-10, 10)),
+        name="pendulum",
+    )

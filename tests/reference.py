@@ -1,0 +1,86 @@
+"""Independent answers, in float64 NumPy. Nothing here uses jempower or shares its methods.
+
+Capacities come from a barrier method with Newton steps, not from Blahut-Arimoto.
+"""
+
+import itertools
+
+import numpy as np
+from scipy.special import ndtri, xlogy
+from scipy.stats import qmc
+
+
+def capacity(channel, gap=1e-9):
+    """The capacity of a table, and the weights that achieve it to within `gap`."""
+    rows = np.asarray(channel, float)
+    rows = rows[:, rows.any(0)] / rows.sum(1, keepdims=True)
+    entropies = -xlogy(rows, rows).sum(1)
+    p, barrier = np.full(len(rows), 1 / len(rows)), 0.1 / len(rows)
+    for _ in range(500):
+        mixture = np.maximum(p @ rows, 1e-300)
+        d = -entropies - rows @ np.log(mixture)
+        if d.max() - p @ d < gap:
+            return p @ d, p
+        scaled = rows * p[:, None] / np.sqrt(mixture)
+        curvature = scaled @ scaled.T + barrier * np.eye(len(p))
+        free, normal = np.linalg.solve(curvature, np.stack([p * (d - p @ d) + barrier, p], 1)).T
+        move = free - normal * (p @ free) / (p @ normal)
+        p = p * (1 + move / max(1, np.max(-move) / 0.9))
+        p /= p.sum()
+        if np.abs(move).max() < 1:
+            barrier = max(barrier / 5, gap / len(p) / 3)
+    raise AssertionError("the reference solver did not converge")
+
+
+def _log_densities(points, means, covariances, periods):
+    """[action, point], summed over enough turns of each angle."""
+    logs = np.empty((len(means), len(points)))
+    turn = np.array([p or 0 for p in periods])
+    for a, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
+        offsets = points - mean
+        offsets -= turn * np.round(offsets / np.where(turn > 0, turn, np.inf))
+        reach = [int(5 * s / p + 0.5) if p else 0 for s, p in zip(covariance.diagonal() ** 0.5, turn, strict=True)]
+        whiten = np.linalg.inv(np.linalg.cholesky(covariance))
+        terms = [
+            -0.5 * (((offsets + turn * np.array(k)) @ whiten.T) ** 2).sum(1)
+            for k in itertools.product(*(range(-r, r + 1) for r in reach))
+        ]
+        logs[a] = np.logaddexp.reduce(terms) + np.log(whiten.diagonal()).sum()
+    return logs
+
+
+def gaussian_capacity(means, covariances, periods=None, points=2**17):
+    """The capacity with Gaussian outcomes.
+
+    With isotropic shared noise in one or two dimensions, by a fine grid, to about 1e-5. Otherwise
+    by importance sampling on `points` Sobol points, to about 3e-4 in six dimensions.
+    """
+    means, covariances = np.asarray(means, float), np.asarray(covariances, float)
+    dims = means.shape[1]
+    periods = periods or [None] * dims
+    if covariances.ndim == 2:
+        means = np.unique(means, axis=0)
+        if dims <= 2 and np.allclose(covariances, covariances[0, 0] * np.eye(dims), atol=0):
+            return _on_a_grid(means, covariances[0, 0] ** 0.5, periods)
+        covariances = np.broadcast_to(covariances, (len(means), dims, dims))
+    count = 2 ** int(np.log2(points / len(means)) + 0.5)
+    draws = [
+        mean + ndtri(qmc.Sobol(dims, rng=a + 100).random(count) + 1e-12) @ np.linalg.cholesky(covariance).T
+        for a, (mean, covariance) in enumerate(zip(means, covariances, strict=True))
+    ]
+    logs = _log_densities(np.concatenate(draws), means, covariances, periods)
+    rows = np.exp(np.maximum(logs - logs.max(0), -200))
+    return capacity(rows / rows.sum(0), 1e-5)[0]
+
+
+def _on_a_grid(means, std, periods):
+    rows = np.ones((len(means), 1))
+    for x, period in zip(means.T, periods, strict=True):
+        if period:
+            points = np.linspace(0, period, int(period / (0.5 * std)) + 16, endpoint=False)
+        else:
+            points = np.arange(x.min() - 6 * std, x.max() + 6.5 * std, 0.5 * std)
+        logs = _log_densities(points[:, None], x[:, None], np.full((len(x), 1, 1), std**2), [period])
+        rows = (rows[:, :, None] * np.exp(logs - logs.max())[:, None]).reshape(len(x), -1)
+        rows = rows[:, rows.max(0) > 1e-10]
+    return capacity(rows, 1e-7)[0]
