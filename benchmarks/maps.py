@@ -67,7 +67,9 @@ def compare(model, grid, horizon, sample_size, repeats, loosen):
     print(f"baseline: worst error {worst:.4f}, bias {np.mean(values - truth):+.4f}")
 
     for tol in (None, worst) if loosen else (None,):
-        run_map = functools.partial(jem.empowerment_map, model, grid, horizon, tol=tol, progress=False)
+        run_map = functools.partial(
+            jem.empowerment_map, model, grid, horizon, tol=tol, progress=False
+        )
         result, cold = timed(run_map)
         rounds = [(timed(run_baseline)[1], timed(run_map)[1]) for _ in range(repeats)]
         slow, fast = map(statistics.median, zip(*rounds, strict=True))

@@ -102,4 +102,6 @@ def describe_row(row: np.ndarray) -> str:
     """What keeps a row from being a distribution."""
     if not np.isfinite(row).all():
         return f"holds {row[~np.isfinite(row)][0]}"
-    return f"holds the negative entry {row.min():g}" if row.min() < 0 else f"sums to {row.sum():.6g}"
+    return (
+        f"holds the negative entry {row.min():g}" if row.min() < 0 else f"sums to {row.sum():.6g}"
+    )

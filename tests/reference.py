@@ -39,7 +39,10 @@ def _log_densities(points, means, covariances, periods):
     for a, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
         offsets = points - mean
         offsets -= turn * np.round(offsets / np.where(turn > 0, turn, np.inf))
-        reach = [int(5 * s / p + 0.5) if p else 0 for s, p in zip(covariance.diagonal() ** 0.5, turn, strict=True)]
+        reach = [
+            int(5 * s / p + 0.5) if p else 0
+            for s, p in zip(covariance.diagonal() ** 0.5, turn, strict=True)
+        ]
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
         terms = [
             -0.5 * (((offsets + turn * np.array(k)) @ whiten.T) ** 2).sum(1)
@@ -65,7 +68,9 @@ def gaussian_capacity(means, covariances, periods=None, points=2**17):
         covariances = np.broadcast_to(covariances, (len(means), dims, dims))
     count = 2 ** int(np.log2(points / len(means)) + 0.5)
     draws = [
-        mean + ndtri(qmc.Sobol(dims, rng=a + 100).random(count) + 1e-12) @ np.linalg.cholesky(covariance).T
+        mean
+        + ndtri(qmc.Sobol(dims, rng=a + 100).random(count) + 1e-12)
+        @ np.linalg.cholesky(covariance).T
         for a, (mean, covariance) in enumerate(zip(means, covariances, strict=True))
     ]
     logs = _log_densities(np.concatenate(draws), means, covariances, periods)
@@ -80,7 +85,9 @@ def _on_a_grid(means, std, periods):
             points = np.linspace(0, period, int(period / (0.5 * std)) + 16, endpoint=False)
         else:
             points = np.arange(x.min() - 6 * std, x.max() + 6.5 * std, 0.5 * std)
-        logs = _log_densities(points[:, None], x[:, None], np.full((len(x), 1, 1), std**2), [period])
+        logs = _log_densities(
+            points[:, None], x[:, None], np.full((len(x), 1, 1), std**2), [period]
+        )
         rows = (rows[:, :, None] * np.exp(logs - logs.max())[:, None]).reshape(len(x), -1)
         rows = rows[:, rows.max(0) > 1e-10]
     return capacity(rows, 1e-7)[0]

@@ -1,11 +1,14 @@
 """Array operations in the forms that are accurate and fast on every backend."""
 
 import functools
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
+
+Tree = TypeVar("Tree")
 
 
 @functools.partial(jax.jit, inline=True)
@@ -23,14 +26,34 @@ def dot(a: Array, b: Array) -> Array:
     )
 
 
+def stored(arrays: Tree) -> Tree:
+    """The same arrays, computed once and kept in memory.
+
+    XLA fuses cheap operations into each loop that reads them. A gather fused into a large loop is
+    redone for every element, and stops it being vectorised. On CPU an optimisation barrier is
+    dropped before fusion, but a branch that the compiler cannot decide is not.
+    """
+
+    def behind_a_branch(arrays: Tree) -> Tree:
+        opaque = lax.optimization_barrier(jnp.array(True))
+        return lax.cond(opaque, lambda: arrays, lambda: jax.tree.map(jnp.zeros_like, arrays))
+
+    return lax.platform_dependent(arrays, cpu=behind_a_branch, default=lambda arrays: arrays)
+
+
 def column_sums(x: Float[Array, "row column"]) -> Float[Array, " column"]:
     """x.sum(0) as a product, which a CPU runs several times faster."""
     return dot(jnp.ones(len(x), x.dtype), x)
 
 
+def at_least(x: Array, least: ArrayLike) -> Array:
+    """max(x, least) in one instruction. jnp.maximum takes several, to pass NaN on."""
+    return jnp.where(x > least, x, least)
+
+
 def safe_log(x: Array) -> Array:
     """log(x), but finite at 0, in value and in gradient."""
-    return jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny ** 0.9))
+    return jnp.log(at_least(x, jnp.finfo(x.dtype).tiny ** 0.9))
 
 
 def wrap(x: Array, period: ArrayLike) -> Array:

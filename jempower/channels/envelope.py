@@ -39,7 +39,9 @@ def _attach_jvp(gradient: Callable, primals: tuple, tangents: tuple) -> tuple[Ar
     value, channel, *context = primals
     slopes = gradient(_first_order_only(channel), *context)
     # A value of NaN has a gradient of NaN, rather than that of the stand-in that was solved.
-    terms = jax.tree.map(lambda slope, move: ((slope + 0 * value) * move).sum(), slopes, tangents[1])
+    terms = jax.tree.map(
+        lambda slope, move: ((slope + 0 * value) * move).sum(), slopes, tangents[1]
+    )
     return value, functools.reduce(jnp.add, jax.tree.leaves(terms))
 
 

@@ -1,5 +1,6 @@
 """The public call for channels with Gaussian outcomes."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.channels import integrate, monte_carlo, plans, solver
+from jempower.channels import monte_carlo, planned, plans, solver, traced
 from jempower.channels import mixture as mixtures
 from jempower.channels.arithmetic import dot, invert_triangular
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
+from jempower.channels.problem import Problem
 from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
 
 # Gaussians this many deviations apart overlap by under 1e-14.
@@ -68,24 +70,24 @@ def _condition(means: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 @jax.jit
-def _mixture(means: Array, factors: Array | None) -> tuple[Mixture, Array]:
-    """The mixture, and whether the input is valid. A stand-in is made if it is not."""
-    rows, dims = means.shape
+def _mixture(means: Array, factors: Array | None, count: Array) -> tuple[Mixture, Array]:
+    """The mixture of the first `count` rows, and whether they are valid. If not, a stand-in."""
+    active, dims = jnp.arange(len(means)) < count, means.shape[1]
     if factors is not None and factors.ndim == 2:
         means = dot(means, invert_triangular(factors).T)
         factors = None
     valid = (jnp.abs(means) < mixtures.FARTHEST).all()
     if factors is None:
         means = jnp.where(valid, means, 0)
-        return mixtures.with_shared_noise(means, jnp.ones(dims), jnp.ones(rows, bool)), valid
+        return mixtures.with_shared_noise(means, jnp.ones(dims), active), valid
     valid &= jnp.isfinite(factors).all() & (factors.diagonal(0, 1, 2) > 0).all()
     means, factors = jnp.where(valid, means, 0), jnp.where(valid, factors, jnp.eye(dims))
-    return mixtures.with_own_noise(means, factors), valid
+    return mixtures.with_own_noise(means, factors, active), valid
 
 
 @jax.jit
-def _as_batch(mixture: Mixture, tol: Array) -> integrate.Problem:
-    return jax.tree.map(lambda x: x[None], integrate.Problem.of(mixture, tol))
+def _as_batch(mixture: Mixture, tol: Array) -> Problem:
+    return jax.tree.map(lambda x: x[None], Problem.of(mixture, tol))
 
 
 def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:
@@ -103,7 +105,7 @@ def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:
 def _sampled(mixture: Mixture, key: Array | None, tol: ArrayLike | None, samples: int) -> Result:
     if key is None:
         raise ValueError("method='monte_carlo' needs a key, such as key=jax.random.key(0)")
-    entries = mixture.rows ** 2 * checks.whole_number(samples, "samples", 2)
+    entries = mixture.rows**2 * checks.whole_number(samples, "samples", 2)
     if entries > 4 * plans.MAX_ENTRIES:
         raise checks.TooLargeError(
             f"the Monte Carlo method would hold {entries:.2g} densities, and the limit is "
@@ -141,9 +143,13 @@ def gaussian_mixture_capacity(
         raise ValueError(f"method must be 'auto' or 'monte_carlo', got {method!r}")
     if (plan if method == "monte_carlo" else key) is not None:
         raise ValueError("key= goes with method='monte_carlo', and plan= with method='auto'")
-    means, covariances = checks.as_floats(means, "means"), checks.as_floats(covariances, "covariances")
+    means, covariances = (
+        checks.as_floats(means, "means"),
+        checks.as_floats(covariances, "covariances"),
+    )
     _check_shapes(means, covariances)
     checks.require_finite(means, "means")
+    count = len(means)
     if checks.is_traced(covariances):
         factors = jnp.linalg.cholesky(covariances)
         factors = jnp.where(_asymmetric(covariances).any(), jnp.nan, factors)
@@ -151,24 +157,30 @@ def gaussian_mixture_capacity(
         factors = _host_factors(covariances)
         if not checks.is_traced(means):
             means, factors = _condition(means, factors)
+            if method == "auto":  # Padded, so that channels of similar sizes share their kernels.
+                rows = np.arange(plans.rows_for(count)) % count
+                means, factors = means[rows], None if factors is None else factors[rows]
         elif factors.ndim == 3 and (factors == factors[0]).all():
             factors = factors[0]
-    mixture, valid = _mixture(means, factors)
+    mixture, valid = _mixture(means, factors, count)
 
     aim = checks.tolerance(tol, plans.default_tol(mixture.dims))
     if method == "monte_carlo":
         result = _sampled(mixture, key, tol, samples)
     elif checks.is_traced(mixture, aim):
-        result = integrate.solve_traced(mixture, aim, integrate.ladder_for(mixture, aim, plan))
+        result = traced.solve(mixture, aim, plan)
     else:
-        batch = integrate.solve_planned(_as_batch(mixture, aim), 1, aim, plan)
+        batch = planned.solve(_as_batch(mixture, aim), 1, aim, plan)
         result = jax.tree.map(lambda x: x[0], batch)
         if result.status == Status.TOO_LARGE:
             raise checks.TooLargeError(
-                f"{len(means):,} distinct Gaussians in {mixture.dims} dimensions are too many to "
+                f"{count:,} distinct Gaussians in {mixture.dims} dimensions are too many to "
                 f"compare in memory (about {plans.MOST_POOLED_ROWS:,} fit); use fewer"
             )
+    result = dataclasses.replace(result, distribution=result.distribution[:count])
     if checks.is_traced(result):
         return solver.invalidate(result, ~(valid & (aim > 0)), Status.INVALID_INPUT)
+    if not valid:
+        raise ValueError("the covariances' scales differ by more than floating point can hold")
     warn_once(shortfalls(result))
     return result

@@ -13,35 +13,26 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from jempower.channels.arithmetic import column_sums, dot, safe_log
+from jempower.channels.arithmetic import column_sums, dot, safe_log, stored
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
-from jempower.results import AnyArray
 
 # With points this many deviations apart, the error estimates below stop being reliable.
 COARSEST = 2.0
-
-
-def margin(tol: AnyArray, dims: int) -> AnyArray:
-    """Deviations to cover beyond the outermost means, so that the tails cost a tenth of `tol`."""
-    xp = tol.__array_namespace__()
-    return xp.sqrt(2 * xp.log(xp.maximum(0.7 * dims / tol, 30.0)))
+# Ending an axis r deviations out loses at most this times exp(-r^2 / 2), as measured on rows of
+# evenly spaced Gaussians.
+TAIL_ERROR = 0.07
 
 
 def spacing(tol: np.ndarray) -> np.ndarray:
     """A distance between points, in deviations, that usually meets `tol`."""
-    return np.minimum((-np.log(np.minimum(tol, 0.1) / 3.5) / 9.2) ** -1.5, 1.75)
-
-
-def _tail_error(reach: Array) -> Array:
-    """The worst loss from ending an axis this far out, fitted to evenly spaced Gaussians."""
-    return 0.07 * jnp.exp(-0.5 * reach**2)
+    return np.minimum((-np.log(np.minimum(tol, 0.1) / 3.5) / 9.2) ** -1.5, 1.9)
 
 
 def _alias_error(step: Array) -> Array:
-    """The worst error of one axis with points this far apart, fitted likewise.
+    """The worst error of one axis with points this far apart, measured likewise.
 
     The integrand's poles give the form exp(-c step^(-2/3)).
     """
@@ -68,47 +59,75 @@ def _transpose(x: Array) -> Array:
     return lax.optimization_barrier(x.T)
 
 
+class Cover(NamedTuple):
+    """The box about 0 that a lattice must fill, in deviations of the noise."""
+
+    lengths: Float[Array, " dim"]
+    error: Float[Array, ""]  # from what lies outside it
+
+    @classmethod
+    def of(cls, mixture: Mixture, tol: Array) -> "Cover":
+        spans = lax.stop_gradient(2 * jnp.abs(mixture.means).max(1))
+        # Far enough beyond the outermost means that the tails cost a tenth of tol.
+        reach = jnp.sqrt(2 * jnp.log(jnp.maximum(10 * TAIL_ERROR * mixture.dims / tol, 20.0)))
+        periods = jnp.stack([0 * reach if p is None else p for p in mixture.periods])
+        lengths = jnp.where(periods > 0, periods, spans + 2 * reach)
+        tails = TAIL_ERROR * jnp.exp(-0.5 * reach**2) * (periods == 0).sum()
+        return cls(lengths, tails + mixture.image_error())
+
+
 class Lattice(NamedTuple):
-    """Points that cover a mixture as finely as `shape` allows."""
+    """Points that fill a cover as finely as `shape` allows."""
 
     mixture: Mixture
     shape: tuple[int, ...]
-    middle: Float[Array, " dim"]
     steps: Float[Array, " dim"]
-    tail_error: Float[Array, ""]
+    blind_error: Float[Array, ""]  # what both lattices miss
+    likely_error: Float[Array, ""]  # of one lattice, once the solver has chased it
+    # Square roots of the densities along each axis. Midway between two points, a Gaussian is their
+    # geometric mean times a constant, so both lattices come from this one set of exponentials.
+    roots: tuple[Float[Array, "point action"], ...] = ()
 
     @classmethod
-    def over(cls, mixture: Mixture, shape: tuple[int, ...], tol: ArrayLike) -> "Lattice":
-        low, high = lax.stop_gradient((mixture.means.min(1), mixture.means.max(1)))
-        reach = margin(jnp.asarray(tol), mixture.dims)
-        periods = jnp.stack([0 * reach if p is None else p for p in mixture.periods])
-        lengths = jnp.where(periods > 0, periods, high - low + 2 * reach)
-        tails = _tail_error(reach) * (periods == 0).sum()
-        return cls(mixture, shape, (low + high) / 2, lengths / np.array(shape), tails)
+    def over(cls, mixture: Mixture, cover: Cover, shape: tuple[int, ...]) -> "Lattice":
+        steps, dims = cover.lengths / np.array(shape), len(shape)
+        # Each lattice errs at an axis's own frequency. The two together err at twice it, and on
+        # the diagonals.
+        waves = [*np.eye(dims), *(2 * np.eye(dims))]
+        waves += [a + b for a, b in itertools.combinations(np.eye(dims), 2)]
+        errors = _alias_error(lax.rsqrt((np.array(waves) ** 2 / steps**2).sum(1)))
+        shares = np.repeat([[0, 1, 0.5], [0.07, 0, 0]], [dims, dims, len(waves) - 2 * dims], axis=1)
+        blind, likely = (shares * errors).sum(1)
+        lattice = cls(mixture, shape, steps, cover.error + blind, likely)
+        if mixture.images:
+            return lattice
+        roots = [
+            jnp.exp(-0.25 * lattice._offsets(k, n + 1, 0.25) ** 2) for k, n in enumerate(shape)
+        ]
+        return lattice._replace(roots=stored(tuple(roots)))
 
     @property
     def too_coarse(self) -> Array:
         return self.steps.max() > COARSEST
 
+    def room_for_gap(self, tol: Array) -> Array:
+        """What will probably be left of `tol` after the integration error."""
+        return 0.97 * tol - self.blind_error - self.likely_error
+
+    def _offsets(self, axis: int, count: int, start: float) -> Float[Array, "point action"]:
+        points = (np.arange(count) + start - self.shape[axis] / 2) * self.steps[axis]
+        return self.mixture.along(axis, points[:, None] - self.mixture.means[axis])
+
     def _axis(self, axis: int, second: bool) -> tuple[Array, Array]:
         """Each action's density at the points of one axis, and its log, as [point, action]."""
-        mixture, count = self.mixture, self.shape[axis]
-        means = mixture.means[axis] - self.middle[axis]
-
-        def offsets(count: int, start: float) -> Array:
-            points = (np.arange(count) + start - self.shape[axis] / 2) * self.steps[axis]
-            return mixture.along(axis, points[:, None] - means)
-
-        here = offsets(count, 0.75 if second else 0.25)
-        if mixture.images:
-            density = mixture.density(axis, here)
+        offsets = self._offsets(axis, self.shape[axis], 0.75 if second else 0.25)
+        if not self.roots:
+            density = self.mixture.density(axis, offsets)
             return density, safe_log(density)
-        # Midway between two points, a Gaussian is their geometric mean times a constant, so both
-        # lattices come from one set of exponentials.
-        roots = jnp.exp(-0.25 * offsets(count + 1, 0.25) ** 2)
+        roots = self.roots[axis]
         if second:
-            return roots[:-1] * roots[1:], -0.5 * here**2 - self.steps[axis] ** 2 / 8
-        return roots[:-1] ** 2, -0.5 * here**2
+            return roots[:-1] * roots[1:], -0.5 * offsets**2 - self.steps[axis] ** 2 / 8
+        return roots[:-1] ** 2, -0.5 * offsets**2
 
     def channel(self, second: bool = False) -> Separable:
         """The channel on the first lattice, or on the second."""
@@ -132,10 +151,6 @@ class Lattice(NamedTuple):
         correction = dot(weights, aliasing)
         # The solver has chased this lattice's own error, so it is a little off the true optimum.
         chased = 0.3 * dot(weights, jnp.abs(aliasing - correction))
-        # The two lattices share their errors at twice an axis's frequency, and on the diagonals.
-        shared = _alias_error(self.steps / 2).sum()
-        for a, b in itertools.combinations(self.steps, 2):
-            shared += 0.5 * _alias_error(a * b / jnp.hypot(a, b))
-        error = chased + shared + self.tail_error + self.mixture.image_error()
+        error = chased + self.blind_error
         moved = bounds._replace(lower=bounds.lower + correction, upper=bounds.upper + correction)
-        return moved, jnp.where(self.too_coarse, jnp.inf, error)
+        return moved, error

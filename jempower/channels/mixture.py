@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jempower.channels.arithmetic import dot, invert_triangular, wrap
+from jempower.channels.arithmetic import at_least, dot, invert_triangular, wrap
 
 MAX_LATTICE_DIMS = 4
 # An angle whose noise exceeds this share of a turn carries under 1e-12 nats. Capping the noise
@@ -65,7 +65,7 @@ class Mixture(eqx.Module):
             self,
             means=self.means.take(rows, 1, mode="clip"),
             factors=None if self.factors is None else self.factors.take(rows, 0, mode="clip"),
-            active=self.active.take(rows, mode="fill", fill_value=False),
+            active=self.active.take(rows, mode="clip") & (rows < self.rows),
         )
 
     def along(self, axis: int, offsets: Array) -> Array:
@@ -101,7 +101,7 @@ class Mixture(eqx.Module):
             twice_kl += dot(precisions, covariances.T) - self.dims
             squares = jnp.maximum(twice_kl + twice_kl.T, 0) / 2 * (1 - jnp.eye(self.rows))
         # (1 - x/32)^32 is as good as exp(-x) here, at a third of the cost.
-        return jnp.maximum(self.active - OVERLAP_DECAY / 32 * squares, 0) ** 32
+        return at_least(self.active - OVERLAP_DECAY / 32 * squares, 0) ** 32
 
 
 def images_needed(std: np.ndarray, periods: Sequence[float | None]) -> int:
@@ -148,6 +148,7 @@ def with_shared_noise(
     )
     if 1 < len(x) <= MAX_LATTICE_DIMS:
         x = _to_principal_axes(x, sum(jax.tree.leaves(closed)) == 0)
+    x -= lax.stop_gradient(x.min(1) + x.max(1))[:, None] / 2
     roundoff = lax.stop_gradient(jnp.finfo(means.dtype).eps * size)
     return Mixture(x, None, closed, active, roundoff, images)
 
@@ -162,7 +163,9 @@ def _unwrap(x: Float[Array, " action"], period: float | None, weights: Array) ->
 
 
 def with_own_noise(
-    means: Float[Array, "action dim"], factors: Float[Array, "action dim dim"]
+    means: Float[Array, "action dim"],
+    factors: Float[Array, "action dim dim"],
+    active: Bool[Array, " action"],
 ) -> Mixture:
     """Centre finite means, and bring each axis to the noise's typical scale."""
     scale = lax.stop_gradient(jnp.exp(jnp.log(jnp.abs(factors).max(2)).mean(0)))
@@ -171,7 +174,6 @@ def with_own_noise(
     # A factor that was itself rounded is wrong by up to eps times the condition of the covariance.
     condition = (jnp.abs(factors).max(2) / jnp.diagonal(factors, axis1=1, axis2=2)).max()
     roundoff = lax.stop_gradient(jnp.finfo(means.dtype).eps * (shift + condition))
-    active = jnp.ones(len(means), bool)
     return Mixture(((means - means[0]) / scale).T, factors, (None,) * len(scale), active, roundoff)
 
 

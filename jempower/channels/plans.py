@@ -51,32 +51,37 @@ class Plan:
         if self.rows is not None:
             checks.whole_number(self.rows, "rows")
 
+    def room(self, rows: int) -> int:
+        """The rows that the kernel holds, for a channel with this many."""
+        return min(self.rows or math.inf, rows_for(rows))  # type: ignore[return-value]
+
     def entries(self, rows: int) -> int:
         """The numbers in the largest array, for a channel with this many rows."""
-        rows = self.rows or rows
+        rows = self.room(rows)
         if self.points:
             return rows * self.points
         return int(_lattice_entries(rows, np.array(self.lattice, float)))
 
-    def check(self, rows: int, dims: int, separable: bool) -> None:
-        """Refuse a plan that does not suit the channel or does not fit in memory."""
-        if self.lattice and not separable:
-            raise ValueError(
-                f"a lattice needs shared noise in at most {MAX_LATTICE_DIMS} dimensions; "
-                "use Plan(points=...)"
-            )
-        if self.lattice and len(self.lattice) != dims:
-            raise ValueError(f"the lattice must have {dims} sizes, got {self.lattice}")
-        if 0 < self.points < POINTS_PER_ROW * (self.rows or rows):
-            raise ValueError(
-                f"points must be at least {POINTS_PER_ROW} for each of the {self.rows or rows} "
-                f"rows, got {self.points}"
-            )
-        if self.entries(rows) > MAX_ENTRIES:
-            raise checks.TooLargeError(
-                f"{self} needs arrays of {self.entries(rows):.2g} numbers for {rows:,} rows, and "
-                f"the limit is {MAX_ENTRIES:.2g}; use a smaller plan or fewer action sequences"
-            )
+
+def checked(plan: Plan, rows: int, dims: int, separable: bool) -> Plan:
+    """A user's plan, if it suits the channel and fits in memory."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a jempower.Plan, got {plan!r}")
+    if plan.lattice and not separable:
+        raise ValueError(
+            f"a lattice needs shared noise in at most {MAX_LATTICE_DIMS} dimensions; "
+            "use Plan(points=...)"
+        )
+    if plan.lattice and len(plan.lattice) != dims:
+        raise ValueError(f"the lattice must have {dims} sizes, got {plan.lattice}")
+    if 0 < plan.points < (least := POINTS_PER_ROW * plan.room(rows)):
+        raise ValueError(f"points must be at least {least} for this many rows, got {plan.points}")
+    if plan.entries(rows) > MAX_ENTRIES:
+        raise checks.TooLargeError(
+            f"{plan} needs arrays of {plan.entries(rows):.2g} numbers, and the limit is "
+            f"{MAX_ENTRIES:.2g}; use a smaller plan or fewer action sequences"
+        )
+    return plan
 
 
 def default_tol(dims: int) -> float:
@@ -85,6 +90,11 @@ def default_tol(dims: int) -> float:
 
 def _bucket(needed: np.ndarray | float, sizes: np.ndarray) -> np.ndarray:
     return sizes[np.minimum(np.searchsorted(sizes, needed), len(sizes) - 1)]
+
+
+def rows_for(count: int) -> int:
+    """The bucket that holds this many rows."""
+    return int(_bucket(count, ROW_SIZES))
 
 
 def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray) -> np.ndarray:
@@ -98,7 +108,9 @@ def _lattice_shapes(lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
     return np.concatenate([_bucket(long, LONG_AXIS_SIZES), _bucket(short, SHORT_AXIS_SIZES)], -1)
 
 
-def _points(rows: np.ndarray, dims: int, aims: np.ndarray, limit: float = MAX_ENTRIES) -> np.ndarray:
+def _points(
+    rows: np.ndarray, dims: int, aims: np.ndarray, limit: float = MAX_ENTRIES
+) -> np.ndarray:
     """Pooled points that usually meet `aims`, or as many as fit, or 0 if too few fit."""
     # The error falls as points^-1/2 at worst. Sobol points do better in few dimensions.
     at_default, order = {1: (1024, 1.3), 2: (4096, 0.9)}.get(dims, (4096, 0.6))
@@ -110,12 +122,9 @@ def _points(rows: np.ndarray, dims: int, aims: np.ndarray, limit: float = MAX_EN
 
 
 def choose(
-    counts: np.ndarray,
-    lengths: np.ndarray | None,
-    dims: int,
-    aims: np.ndarray,
-) -> list[Plan | None]:
-    """The cheapest bucketed plan for each of several mixtures, or None where none fits.
+    counts: np.ndarray, lengths: np.ndarray | None, dims: int, aims: np.ndarray
+) -> np.ndarray:
+    """The cheapest bucketed plan for each of several mixtures, as rows for `from_row`.
 
     Args:
         counts: Distinct outcomes in each.
@@ -123,23 +132,27 @@ def choose(
         aims: The error to plan each for.
     """
     rows = _bucket(counts, ROW_SIZES)
-    table = np.column_stack([rows, _points(rows, dims, aims)])
-    if lengths is not None:
-        shapes = _lattice_shapes(lengths, aims)
-        sizes, points = shapes.astype(float), table[:, 1]
-        # Past two dimensions, shapes vary so much between states that compiling them is the cost.
-        cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
-        # Where memory caps the pooled points, a lattice that fits is the more accurate.
-        capped = (points == 0) | (points < _points(rows, dims, aims, np.inf))
-        use = ((cost <= POOLED_COST * points) | capped) & (_lattice_entries(rows, sizes) <= MAX_ENTRIES)
-        table = np.column_stack([rows, table[:, 1] * ~use, shapes * use[:, None]])
-    keys = list(map(tuple, table.tolist()))
-    plans = {
-        key: Plan(rows=key[0], points=key[1], lattice=tuple(filter(None, key[2:])))
-        for key in set(keys)
-        if any(key[1:])
-    }
-    return [plans.get(key) for key in keys]
+    points = _points(rows, dims, aims)
+    if lengths is None:
+        return np.column_stack([rows, points])
+    shapes = _lattice_shapes(lengths, aims)
+    sizes = shapes.astype(float)
+    # Past two dimensions, shapes vary so much between states that compiling them is the cost.
+    cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
+    # Where memory caps the pooled points, a lattice that fits is the more accurate.
+    capped = points < _points(rows, dims, aims, np.inf)
+    use = ((cost <= POOLED_COST * points) | capped) & (_lattice_entries(rows, sizes) <= MAX_ENTRIES)
+    return np.column_stack([rows, points * ~use, shapes * use[:, None]])
+
+
+def from_row(row: np.ndarray) -> Plan | None:
+    """The plan that `choose` meant, or None if none fits in memory."""
+    rows, points, *shape = row.tolist()
+    return (
+        Plan(rows=rows, points=points, lattice=tuple(filter(None, shape)))
+        if row[1:].any()
+        else None
+    )
 
 
 def general(count: int, dims: int, separable: bool, tol: float) -> tuple[Plan, ...]:

@@ -14,14 +14,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.channels.arithmetic import column_sums, dot, invert_triangular, safe_log
+from jempower.channels.arithmetic import column_sums, dot, invert_triangular, safe_log, stored
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 
 # The points come in two independent halves. Their differences, in this many stretches of
 # actions, measure the error.
 STRETCHES = 64
-UNSEEN = 0.1
+# The error allows for this many standard deviations. With the solver's gap, it covered all of
+# several hundred random problems.
+DEVIATIONS = 2.7
 
 
 def widening(dims: int) -> float:
@@ -50,11 +52,14 @@ def log_densities(
     A point lies at `z`, in units of its source's noise, from its source's mean. All values at one
     point share a constant, which keeps them from underflowing in many dimensions.
     """
-    centres = mixture.means[:, sources]
+    mixture, centres = stored((mixture, mixture.means[:, sources]))
     shift = 0.5 / variance * (z**2).sum(0)
     # Differences of means come first: they are exact for the pairs that are close enough to count.
     if mixture.factors is None:
-        offsets = [(c - x[:, None]) + z[k] for k, (c, x) in enumerate(zip(centres, mixture.means, strict=True))]
+        offsets = [
+            (c - x[:, None]) + z[k]
+            for k, (c, x) in enumerate(zip(centres, mixture.means, strict=True))
+        ]
         if mixture.images:
             plain, wide = (
                 sum(safe_log(mixture.density(k, x, v)) for k, x in enumerate(offsets))
@@ -99,6 +104,14 @@ class Pool(NamedTuple):
     size: int
     shares: Float[Array, " action"]
 
+    @property
+    def too_coarse(self) -> bool:
+        return False
+
+    def room_for_gap(self, tol: Array) -> Array:
+        """None: iterations cost little beside the points."""
+        return 0 * tol
+
     def channel(self) -> Pooled:
         mixture, variance = self.mixture, widening(self.mixture.dims)
         # Points are dealt in blocks of a power of two, since each such block is a net of its own.
@@ -129,5 +142,5 @@ class Pool(NamedTuple):
         first, second = influence.reshape(2, STRETCHES, -1).sum(2)
         deviation = jnp.linalg.norm(first - second)
         # An overlap so thin that no point fell in it leaves no scatter.
-        unseen = UNSEEN * jnp.exp(bounds.lower / 2) / self.size
-        return bounds, 3 * deviation + unseen + self.mixture.image_error()
+        unseen = 0.1 * jnp.exp(bounds.lower / 2) / self.size
+        return bounds, DEVIATIONS * deviation + unseen + self.mixture.image_error()

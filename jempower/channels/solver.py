@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jempower.channels.arithmetic import dot, safe_log
+from jempower.channels.arithmetic import at_least, dot, safe_log
 from jempower.results import Result, Status
 
 MAX_ITERATIONS = 200_000
@@ -37,7 +37,7 @@ class Bounds(NamedTuple):
     lower: Float[Array, ""]
     upper: Float[Array, ""]
     distribution: Float[Array, " action"]
-    divergences: Float[Array, " action"]
+    divergences: Float[Array, " action"] | None
     iterations: Int[Array, ""]
 
     @property
@@ -100,7 +100,7 @@ def blahut_arimoto(
         def update(index: ArrayLike, ascent: Array, weights: Array, velocity: Array) -> tuple:
             move = jnp.exp(momenta[index] ** 2 * velocity + (1 + momenta[index]) * step * ascent)
             # The cap keeps a weight finite when it comes back fast from the floor.
-            weights = jnp.clip(jnp.maximum(weights, floor) * move, floor, 1e4)
+            weights = -at_least(-at_least(weights * move, floor), -1e4)
             return weights, momenta[index] * velocity + step * ascent
 
         position = search.weights, search.velocity
@@ -128,7 +128,7 @@ def blahut_arimoto(
             lower=jnp.where(better, information, old.lower),
             upper=jnp.minimum(divergences.max(), old.upper),
             distribution=jnp.where(better, weights, old.distribution),
-            divergences=jnp.where(better, divergences, old.divergences),
+            divergences=jnp.where(better, divergences, old.divergences),  # type: ignore[arg-type]
             iterations=old.iterations + 1,
         )
         # A drop in value would be the usual sign to restart, but in float32 it fires on rounding.
@@ -139,7 +139,7 @@ def blahut_arimoto(
         trusted = jnp.where(helped, search.trusted, (search.trusted + 1) // 2)
         age = jnp.where(uphill, search.age + search.steps, 0)
         # The gap falls about as 1 / age^2, which tells how many more updates it needs.
-        needed = jnp.maximum((age + 4) * (jnp.sqrt(best.gap / gap) - 0.5), 3)
+        needed = jnp.maximum((age + 2) * (jnp.sqrt(best.gap / gap) - 1) + 4, 1)
         steps = jnp.minimum(needed, trusted).astype(trusted.dtype)
         return _Search(
             best=best,
@@ -202,7 +202,7 @@ def conclude(
         [
             error <= tol,
             ~jnp.isfinite(error + bounds.lower),
-            (integration >= rounding) & (integration >= 0.2 * bounds.gap),
+            (integration >= rounding) & (bounds.gap <= tol),
             8 * rounding >= bounds.gap,
         ],
         [Status.CONVERGED, Status.INVALID_INPUT, Status.PLAN_TOO_SMALL, Status.PRECISION_LIMIT],

@@ -11,10 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jempower import checks
-from jempower.channels import integrate, plans, solver
+from jempower.channels import batching, planned, plans, solver, traced
 from jempower.channels import mixture as mixtures
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
+from jempower.channels.problem import Problem
 from jempower.lookahead import tree
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
@@ -33,7 +34,9 @@ def outcomes(model: Simulator, state: Float[Array, " dim"], horizon: int) -> tup
     """What can be seen after each sequence."""
     leaves = tree.expand(model, state, horizon)
     seen = jax.vmap(model.observe)(leaves.state)
-    valid = jnp.isfinite(state).all() & jnp.all(jnp.isfinite(model.sensor_std) & (model.sensor_std > 0))
+    valid = jnp.isfinite(state).all() & jnp.all(
+        jnp.isfinite(model.sensor_std) & (model.sensor_std > 0)
+    )
     std = jnp.broadcast_to(jnp.where(valid, model.sensor_std, 1), seen.shape[1:])
     finite = (jnp.abs(seen / std) < mixtures.FARTHEST).all(1) & jnp.isfinite(leaves.state).all(1)
     diverged = (~finite & ~leaves.failed).any()
@@ -42,8 +45,12 @@ def outcomes(model: Simulator, state: Float[Array, " dim"], horizon: int) -> tup
         jnp.where(active[:, None], seen, 0), std, active, model.observed_periods, model.images
     )
     # Each step rounds the state anew.
-    mixture = dataclasses.replace(mixture, roundoff=mixture.roundoff * math.sqrt(horizon * model.hold))
-    status = jnp.select([~valid, diverged], [Status.INVALID_INPUT, Status.DIVERGED], Status.CONVERGED)
+    mixture = dataclasses.replace(
+        mixture, roundoff=mixture.roundoff * math.sqrt(horizon * model.hold)
+    )
+    status = jnp.select(
+        [~valid, diverged], [Status.INVALID_INPUT, Status.DIVERGED], Status.CONVERGED
+    )
     failure = jnp.where(leaves.failed.any(), jnp.argmax(leaves.failed), -1)
     return mixture, Fate(failure, active.any(), status)
 
@@ -63,15 +70,25 @@ def _with_fate(result: Result, fate: Fate) -> Result:
 _with_fates = jax.jit(jax.vmap(_with_fate))
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
+@functools.partial(jax.jit, static_argnames=("horizon", "lanes", "tidy"))
 def survey(
-    model: Simulator, states: Float[Array, "batch dim"], tol: Array, horizon: int
-) -> tuple[integrate.Problem, Fate]:
-    def one(state: Array) -> tuple[integrate.Problem, Fate]:
-        mixture, fate = outcomes(model, state, horizon)
-        return integrate.Problem.of(mixture, tol, mixture.dims>2), fate
+    model: Simulator,
+    states: Float[Array, "batch dim"],
+    count: Int[Array, ""],
+    tol: Array,
+    horizon: int,
+    lanes: int,
+    tidy: bool,
+) -> tuple[Problem, Fate]:
+    """The problems of the first `count` states. With `tidy`, equal outcomes are always merged."""
 
-    return jax.vmap(one)(states)
+    def one(state: Array) -> tuple[Problem, Fate]:
+        mixture, fate = outcomes(model, state, horizon)
+        # On a small lattice, finding the equal rows takes longer than solving for them.
+        merge = tidy or mixture.dims > 2 or mixture.rows > 128
+        return Problem.of(mixture, tol, merge), fate
+
+    return batching.run_on(one, states, jnp.arange(len(states)), count, lanes)
 
 
 class ContinuousLookahead:
@@ -86,9 +103,13 @@ class ContinuousLookahead:
         if model.sensor is not None:
             observed = jax.eval_shape(lambda: model.observe(jnp.zeros(dims))).size
         self.tol = checks.tolerance(tol, plans.default_tol(observed))
-        # States in a chunk: enough to hide the cost of a call, and no more than stay in cache.
-        leaves = 2**15 if jax.default_backend() == "cpu" else 2**21
-        self.chunk = int(np.clip(leaves // self.count, 1, leaves // 32))
+        # States in a chunk: enough to hide the cost of a call. Their rollouts go in groups that
+        # stay in a CPU's cache.
+        leaves, group = (2**17, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
+        self._lanes = int(np.clip(group // self.count, 1, group // 64))
+        self.chunk = self._lanes * int(
+            np.clip(leaves // (self.count * self._lanes), 1, leaves // group)
+        )
 
     @property
     def sequences(self) -> np.ndarray:
@@ -98,7 +119,7 @@ class ContinuousLookahead:
         """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
         state = state.astype(checks.working_dtype())
         if not checks.is_traced(self.model, state, self.tol):
-            surveyed = survey(self.model, state[None], self.tol, self.horizon)
+            surveyed = survey(self.model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
                 result = jax.tree.map(lambda x: x[0], self._solve(*surveyed, 1)[0])
@@ -107,20 +128,22 @@ class ContinuousLookahead:
                     result, distribution=result.distribution[kept], sequences=self.sequences[kept]
                 )
         mixture, fate = outcomes(self.model, state, self.horizon)
-        ladder = integrate.ladder_for(mixture, self.tol, self.plan)
-        result = _with_fate(integrate.solve_traced(mixture, self.tol, ladder), fate)
+        result = _with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
 
     def many(self, states: np.ndarray) -> tuple[Result, np.ndarray]:
         """Up to `chunk` concrete states, and the greatest value that each could have had."""
-        padded = np.resize(states.astype(checks.working_dtype()), (self.chunk, states.shape[1]))
-        surveyed = survey(self.model, padded, self.tol, self.horizon)
+        padded = np.zeros((self.chunk, states.shape[1]), checks.working_dtype())
+        padded[: len(states)], padded[len(states) :] = states, states[-1]
+        count = np.int32(len(states))
+        surveyed = survey(self.model, padded, count, self.tol, self.horizon, self._lanes, False)
         return jax.tree.map(lambda x: x[: len(states)], self._solve(*surveyed, len(states)))
 
-    def _solve(
-        self, problems: integrate.Problem, fates: Fate, count: int
-    ) -> tuple[Result, np.ndarray]:
-        results = integrate.solve_planned(problems, count, self.tol, self.plan)
-        ceilings = np.log(np.maximum(np.asarray(problems.count) + (np.asarray(fates.failure) >= 0), 1))
+    def _solve(self, problems: Problem, fates: Fate, count: int) -> tuple[Result, np.ndarray]:
+        results = planned.solve(problems, count, self.tol, self.plan)
+        results = dataclasses.replace(results, distribution=results.distribution[:, : self.count])
+        ceilings = np.log(
+            np.maximum(np.asarray(problems.count) + (np.asarray(fates.failure) >= 0), 1)
+        )
         return jax.device_get(_with_fates(results, fates)), ceilings

@@ -17,7 +17,9 @@ Model = Simulator
 def require_model(model: Any) -> None:
     if not isinstance(model, Model):
         hint = "; call it first" if callable(model) else ""
-        raise TypeError(f"model must be a jempower model, such as a Simulator, got {model!r:.60}{hint}")
+        raise TypeError(
+            f"model must be a jempower model, such as a Simulator, got {model!r:.60}{hint}"
+        )
 
 
 def refuse_if_too_large(status: np.ndarray, horizon: int) -> None:

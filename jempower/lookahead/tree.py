@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
+from jempower.channels.arithmetic import stored
 from jempower.models.simulator import Simulator
 
 MAX_SEQUENCES = 2**20
@@ -61,11 +62,7 @@ def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Node:
     for _ in range(levels):
         actions = jnp.asarray(model.actions)[None].repeat(len(nodes.state), 0)
         parents = jax.tree.map(lambda x: x.repeat(len(model.actions), 0), nodes)
-        nodes = jax.vmap(advance)(parents, actions.reshape(-1, *model.actions.shape[1:]))
-        nodes = _materialise(nodes)
+        actions = actions.reshape(-1, *model.actions.shape[1:])
+        # Fused into the next level, each prefix would be simulated again for every leaf.
+        nodes = stored(jax.vmap(advance)(*stored((parents, actions))))
     return nodes
-
-
-def _materialise(nodes: Node) -> Node:
-    """Keep XLA from fusing one level into the next, which recomputes each prefix for each leaf."""
-    return lax.optimization_barrier(nodes)

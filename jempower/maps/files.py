@@ -79,7 +79,9 @@ def load_map(path: str | os.PathLike) -> EmpowermentMap:
             # Without decoding, an axis in seconds stays a number.
             data = xr.load_dataset(file, engine="h5netcdf", decode_cf=False)
         except (OSError, ValueError) as error:
-            raise ValueError(f"{path} is not a jempower map: it is no readable NetCDF-4 file") from error
+            raise ValueError(
+                f"{path} is not a jempower map: it is no readable NetCDF-4 file"
+            ) from error
     if data.attrs.get("format") != FORMAT:
         raise ValueError(f"{path} is not a jempower map: its format attribute is not {FORMAT!r}")
     if (version := data.attrs.get("format_version")) != FORMAT_VERSION:

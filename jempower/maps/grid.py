@@ -16,7 +16,9 @@ RESERVED = ("value", "error", "status", "distribution", "sequences", "sequence",
 
 def _coordinates(name: str, spec: Any) -> np.ndarray:
     if not isinstance(name, str) or not name.isidentifier() or name in RESERVED:
-        raise ValueError(f"an axis needs a name like a Python variable's, and none of {RESERVED}; got {name!r}")
+        raise ValueError(
+            f"an axis needs a name like a Python variable's, and none of {RESERVED}; got {name!r}"
+        )
     if isinstance(spec, tuple):
         if len(spec) != 3:
             raise ValueError(
@@ -65,8 +67,8 @@ class Grid:
     def of(cls, model: Simulator, count: int | tuple[int, ...] = 100, /, **changes: Any) -> "Grid":
         """The model's own region, with `count` points on each axis, and some axes changed.
 
-        Without a region, an angle covers one turn about 0. `count` may give one number for each
-        axis that `changes` leaves alone.
+        Without a region, an angle covers one turn about 0. A change may also be `(low, high)`.
+        `count` may give one number for each axis that has no count of its own.
         """
         if model.names is None:
             names = tuple(changes) or tuple(f"x{i}" for i in range(model.dims or 0))
@@ -81,19 +83,21 @@ class Grid:
         nothing = (None,) * len(names)
         spans = {
             name: (-period / 2, period / 2) if span is None and period else span
-            for name, span, period in zip(names, model.region or nothing, model.periods or nothing, strict=True)
-            if name not in changes
-        }
+            for name, span, period in zip(
+                names, model.region or nothing, model.periods or nothing, strict=True
+            )
+        } | changes
         if missing := [name for name, span in spans.items() if span is None]:
             raise ValueError(
                 f"no range is known for {', '.join(missing)}: give those axes, or give the model region="
             )
-        ranges = [name for name, span in spans.items() if isinstance(span, tuple)]
+        ranges = [
+            name for name, span in spans.items() if isinstance(span, tuple) and len(span) == 2
+        ]
         counts = count if isinstance(count, tuple) else (count,) * len(ranges)
         if len(counts) != len(ranges):
             raise ValueError(f"expected one count for each of the axes {ranges}, got {count}")
-        specs = spans | changes
-        specs |= {name: (*specs[name], n) for name, n in zip(ranges, counts, strict=True)}
+        specs = spans | {name: (*spans[name], n) for name, n in zip(ranges, counts, strict=True)}
         return cls(**{name: specs[name] for name in names})
 
     @property
@@ -134,7 +138,9 @@ class Grid:
     def states(self, names: tuple[str, ...], start: int, stop: int) -> np.ndarray:
         """[state, dim]: a stretch of the grid in row-major order, with these columns."""
         indices = np.unravel_index(np.arange(start, stop), self.shape)
-        columns = {name: values[i] for (name, values), i in zip(self.axes.items(), indices, strict=True)}
+        columns = {
+            name: values[i] for (name, values), i in zip(self.axes.items(), indices, strict=True)
+        }
         columns |= self.fixed
         return np.stack(np.broadcast_arrays(*(columns[name] for name in names)), axis=1)
 

@@ -27,7 +27,9 @@ def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Arra
     if period:
         inside = (x >= points[0] - slack) & (x <= points[-1] + slack)
         # Round the turn, nearest to the axis's middle. One more cell on each side spans the seam.
-        x = jnp.where(inside, x, x - period * jnp.round((x - (points[0] + points[-1]) / 2) / period))
+        x = jnp.where(
+            inside, x, x - period * jnp.round((x - (points[0] + points[-1]) / 2) / period)
+        )
         seam = points[0] + period - points[-1]
         closes = (seam > slack) & (seam <= 1.001 * jnp.diff(points).max(initial=0))
         reach = jnp.where(closes, seam, 0)
@@ -92,7 +94,9 @@ class EmpowermentMap(Estimate):
         axes, periods = self.grid.axes, self.settings["periods"]
         points = jnp.asarray(checks.as_floats(points, "points"))
         if points.shape[-1:] != (len(axes),):
-            raise ValueError(f"points must have a last axis of {list(axes)}, got shape {points.shape}")
+            raise ValueError(
+                f"points must have a last axis of {list(axes)}, got shape {points.shape}"
+            )
         belows, aboves, shares, insides = zip(
             *(
                 _bracket(points[..., k], jnp.asarray(values), periods.get(name))
@@ -103,7 +107,9 @@ class EmpowermentMap(Estimate):
         table, total = jnp.asarray(self.value), jnp.zeros(points.shape[:-1])
         for corner in itertools.product((False, True), repeat=len(axes)):
             weight = math.prod(s if up else 1 - s for s, up in zip(shares, corner, strict=True))
-            value = table[tuple(a if up else b for b, a, up in zip(belows, aboves, corner, strict=True))]
+            value = table[
+                tuple(a if up else b for b, a, up in zip(belows, aboves, corner, strict=True))
+            ]
             # A state without a value spoils only the lookups that give it weight.
             total += weight * jnp.where((weight == 0) & jnp.isnan(value), 0, value)
         known = jnp.isfinite(points).all(-1) & (jnp.stack(insides).all(0) | (outside == "nearest"))

@@ -14,7 +14,7 @@ from jempower.lookahead.continuous import ContinuousLookahead
 from jempower.lookahead.empowerment import Model, refuse_if_too_large, require_model
 from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
-from jempower.maps.workers import run_chunks
+from jempower.maps.workers import even_chunk, run_chunks
 from jempower.results import shortfalls, warn_once
 
 MAX_KEPT_WEIGHTS = 2**29
@@ -37,7 +37,9 @@ def _describe(model: Model, names: tuple[str, ...]) -> dict[str, Any]:
         "actions": brief(model.actions),
         "hold": model.hold,
         "sensor_std": brief(model.sensor_std),
-        "params": {jax.tree_util.keystr(k, simple=True, separator="."): brief(x) for k, x in params},
+        "params": {
+            jax.tree_util.keystr(k, simple=True, separator="."): brief(x) for k, x in params
+        },
         "periods": by_name(model.periods),
         "units": by_name(model.units),
     }
@@ -103,7 +105,7 @@ def empowerment_map(
             weights[start:stop] = result.distribution
         at_ceiling.append(np.sum((ceilings > 0) & (result.value > ceilings - CEILING_MARGIN)))
 
-    run_chunks(work, total, lookahead.chunk, progress)
+    run_chunks(work, total, even_chunk(total, lookahead.chunk), progress)
 
     settings = _describe(model, names)
     settings |= {"horizon": horizon, "tol": float(lookahead.tol), "jempower": __version__}

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import sys
 import time
@@ -41,6 +42,13 @@ def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], N
                 stack.enter_context(bar)
 
         yield report
+
+
+def even_chunk(total: int, most: int) -> int:
+    """A chunk size of at most `most` that gives every thread the same number of chunks."""
+    threads = thread_count()
+    rounds = max(math.ceil(total / (threads * most)), 2)
+    return min(most, max(math.ceil(total / (threads * rounds)), most // 32, 1))
 
 
 def run_chunks(

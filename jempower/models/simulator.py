@@ -27,7 +27,9 @@ class _Function(eqx.Module):
     def of(cls, function: Any, name: str) -> "_Function":
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {function!r:.60}")
-        return function if isinstance(function, cls) else cls(*eqx.partition(function, eqx.is_array))
+        return (
+            function if isinstance(function, cls) else cls(*eqx.partition(function, eqx.is_array))
+        )
 
     def __call__(self, *args: Any) -> Array:
         with jax.default_matmul_precision("highest"):
@@ -198,7 +200,10 @@ class Simulator(eqx.Module):
         seen = jnp.atleast_1d(self.sensor(state)).astype(state.dtype)
         if seen.ndim != 1 or not seen.size:
             raise ValueError(f"sensor must return a scalar or a vector, got shape {seen.shape}")
-        for name, entries in ("sensor_std", self.sensor_std), ("sensor_periods", self.sensor_periods):
+        for name, entries in (
+            ("sensor_std", self.sensor_std),
+            ("sensor_periods", self.sensor_periods),
+        ):
             if np.ndim(entries) and len(entries) != len(seen):  # type: ignore[arg-type]
                 raise ValueError(
                     f"{name} must have one entry for each of the sensor's {len(seen)} outputs, "

@@ -1,0 +1,3 @@
+from jempower.cli import main
+
+main()

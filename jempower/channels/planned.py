@@ -1,0 +1,96 @@
+"""Batches of concrete Gaussian channels: the host picks a plan for each, and redoes the misses."""
+
+import contextlib
+import functools
+import threading
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jempower.channels import batching, plans
+from jempower.channels.plans import Plan
+from jempower.channels.problem import Attempt, Problem, attempt, conclude
+from jempower.results import Result, Status
+
+MAX_ROUNDS = 10
+# Kernels this large spread over the cores by themselves, and threads take turns for their memory.
+LARGE_ENTRIES = 2**24
+_large_kernel = threading.Lock()
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "lanes"))
+def attempt_members(
+    problems: Problem,
+    members: Array,
+    count: Array,
+    tol: Array,
+    thorough: Array,
+    plan: Plan,
+    lanes: int,
+) -> Attempt:
+    kernel = functools.partial(attempt, tol=tol, plan=plan, thorough=thorough)
+    return batching.run_on(kernel, problems, members, count, lanes)
+
+
+# Apart from the plans' kernels, so that it is compiled once and runs on whole batches.
+_conclude_all = jax.jit(jax.vmap(conclude, (0, 0, None)))
+
+
+def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None) -> Result:
+    """Solve the first `count` problems. Returns NumPy arrays, as long as the batch."""
+    mixture = problems.mixture
+    (batch, dims, rows), dtype = mixture.means.shape, mixture.means.dtype
+    counts, lengths = np.asarray(problems.count), np.asarray(problems.cover.lengths)
+    attempts: Attempt | None = None
+    solved = np.zeros(batch, bool)
+
+    def run(members: np.ndarray, plan: Plan, thorough: bool) -> None:
+        nonlocal attempts
+        entries, padded = plan.entries(rows), np.zeros(batch, np.int32)
+        padded[: len(members)], solved[members] = members, True
+        lanes = batching.lanes_for(batch, entries)
+        with _large_kernel if entries > LARGE_ENTRIES else contextlib.nullcontext():
+            new = attempt_members(
+                problems, padded, np.int32(len(members)), tol, thorough, plan, lanes
+            )
+            attempts = attempts or jax.tree.map(
+                lambda x: np.zeros((batch, *x.shape[1:]), x.dtype), new
+            )
+            for whole, part in zip(jax.tree.leaves(attempts), jax.tree.leaves(new), strict=True):
+                whole[members] = np.asarray(part)[: len(members)]
+
+    def results() -> Result:
+        nan = np.full((batch, rows), np.nan, dtype)
+        nothing = Result(nan[:, 0], nan[:, 0], np.full(batch, Status.TOO_LARGE, np.int8), nan)
+        if attempts is None:
+            return nothing
+        found = _conclude_all(problems, attempts, tol)
+        return jax.tree.map(lambda x, y: np.where(solved, np.asarray(x).T, y.T).T, found, nothing)
+
+    pending = np.arange(count)
+    if plan is not None:
+        run(pending, plans.checked(plan, rows, dims, mixture.separable), thorough=True)
+        return results()
+    # No plan gets under the rounding, so none is chosen for less.
+    aims = np.full(count, max(tol, 20 * np.finfo(dtype).eps))
+    last = np.zeros((count, 2 + dims * mixture.separable), int)
+    for round_ in range(MAX_ROUNDS):
+        needs = lengths[pending] if mixture.separable else None
+        chosen = plans.choose(counts[pending], needs, dims, aims[pending])
+        # A lattice that nearly met tol is solved again thoroughly, which compiles nothing.
+        new = (chosen != last[pending]).any(1) | ((round_ == 1) & (chosen[:, 1] == 0))
+        last[pending] = chosen
+        while new.any():
+            row = chosen[np.argmax(new)]
+            group = new & (chosen == row).all(1)
+            if choice := plans.from_row(row):
+                run(pending[group], choice, thorough=round_ > 0)
+            new &= ~group
+        result = results()
+        pending = pending[result.status[pending] == Status.PLAN_TOO_SMALL]
+        if not len(pending):
+            break
+        excess = np.nan_to_num(result.error[pending] / tol)
+        aims[pending] /= np.where((excess < 1.5) & (round_ == 0), 1, np.clip(excess, 1.2, 30))
+    return result

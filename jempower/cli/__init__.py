@@ -1,0 +1,103 @@
+"""The `jempower` command. This module only declares it, so that help needs no JAX."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import jempower
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jempower {jempower.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Empowerment with error bounds, on JAX."""
+
+
+@app.command("map")
+def map_(
+    model: Annotated[str, Argument(help="pendulum, acrobot, or FILE.py:NAME.")],
+    grid: Annotated[
+        str | None, Option(metavar="N[xM]", help="Points on each axis. Default: 100.")
+    ] = None,
+    axis: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=LOW:HIGH[:N]",
+            help="The range of one dimension, or NAME=VALUE to hold it. Repeatable.",
+        ),
+    ] = None,
+    horizon: Annotated[
+        int | None, Option(help="Actions in a sequence. Default: 3, and 5 for the acrobot.")
+    ] = None,
+    hold: Annotated[int | None, Option(help="Steps for which each action is repeated.")] = None,
+    noise: Annotated[
+        str | None,
+        Option(
+            "--noise",
+            "--sensor-std",
+            metavar="STD[,STD...]",
+            help="The sensor's standard deviation: one value, or one for each dimension.",
+        ),
+    ] = None,
+    tol: Annotated[float | None, Option(help="The error asked for, in nats.")] = None,
+    param: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="A number to build the model with. Repeatable."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", help="The NetCDF file; the PNG goes beside it. Default: MODEL.nc."),
+    ] = None,
+    bits: Annotated[bool, Option("--bits", help="Draw and print in bits, not nats.")] = False,
+    float64: Annotated[bool, Option("--float64", help="Compute in double precision.")] = False,
+) -> None:
+    """Map a model's empowerment, and write it as a NetCDF file and a picture."""
+    from jempower.cli import mapping
+
+    _set_up_jax(float64)
+    mapping.run(model, grid, axis or [], horizon, hold, noise, tol, param or [], out, bits)
+
+
+def _set_up_jax(float64: bool) -> None:
+    import jax
+
+    if float64:
+        jax.config.update("jax_enable_x64", True)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        try:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jempower")
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that will be run.
+        except (OSError, RuntimeError):
+            return  # The cache only saves time.
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+
+
+def main() -> None:
+    """Run the command. Any failure is one line, unless JEMPOWER_TRACEBACK is set."""
+    from jempower.cli.errors import one_line
+
+    try:
+        code = app(prog_name="jempower", args=sys.argv[1:] or ["--help"], standalone_mode=False)
+    except Exception as error:
+        if os.environ.get("JEMPOWER_TRACEBACK"):
+            raise
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        code = getattr(error, "exit_code", 1)
+    sys.exit(code)

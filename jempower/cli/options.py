@@ -1,0 +1,54 @@
+"""From the command's option strings to numbers and grids."""
+
+import math
+import re
+from typing import Any
+
+from jempower.maps.grid import Grid
+from jempower.models.simulator import Simulator
+
+DEFAULT_POINTS = 100
+
+
+def number(text: str, option: str) -> float:
+    """A number, or a multiple of pi such as -pi or 0.5pi. Integers stay integers."""
+    word = text.strip().lower()
+    try:
+        if word.endswith("pi"):
+            factor = word[:-2].removesuffix("*")
+            return math.pi * float(factor + "1" if factor in ("", "+", "-") else factor)
+        return int(word) if re.fullmatch(r"[+-]?\d+", word) else float(word)
+    except ValueError:
+        raise ValueError(f"{option} expected a number, got {text!r}") from None
+
+
+def assignments(texts: list[str], option: str) -> dict[str, str]:
+    """NAME=VALUE options as a dict."""
+    found: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = map(str.strip, text.partition("="))
+        if not equals:
+            raise ValueError(f"{option} expected NAME=VALUE, got {text!r}")
+        if name in found:
+            raise ValueError(f"{option} was given twice for {name}")
+        found[name] = value
+    return found
+
+
+def noise(text: str) -> float | list[float]:
+    values = [number(part, "--noise") for part in text.split(",")]
+    return values[0] if len(values) == 1 else values
+
+
+def grid(model: Simulator, counts_text: str | None, axes: list[str]) -> Grid:
+    """The model's region with --axis applied. --grid counts the axes that give no count."""
+    if counts_text and not re.fullmatch(r"\d+(\s*[x,]\s*\d+)*", counts_text.strip().lower()):
+        raise ValueError(f"--grid expected N or NxM, got {counts_text!r}")
+    counts = [int(n) for n in re.findall(r"\d+", counts_text or "")] or [DEFAULT_POINTS]
+    changes: dict[str, Any] = {}
+    for name, text in assignments(axes, "--axis").items():
+        parts = tuple(number(part, f"--axis {name}") for part in text.split(":"))
+        if len(parts) > 3:
+            raise ValueError(f"--axis expected {name}=LOW:HIGH[:N] or {name}=VALUE, got {text!r}")
+        changes[name] = parts[0] if len(parts) == 1 else parts
+    return Grid.of(model, counts[0] if len(counts) == 1 else tuple(counts), **changes)

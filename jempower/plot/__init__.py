@@ -1,0 +1,5 @@
+"""Pictures. Each function takes matplotlib axes, or makes some, and returns them."""
+
+from jempower.plot.maps import empowerment_map
+
+__all__ = ["empowerment_map"]

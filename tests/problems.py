@@ -1,0 +1,38 @@
+"""Seeded random Gaussian channels that are hard in different ways."""
+
+import numpy as np
+
+
+def _covariance(rng, dims, elongation):
+    rotation = np.linalg.qr(rng.normal(size=(dims, dims)))[0]
+    return (rotation * elongation ** rng.uniform(-1, 1, dims)) @ rotation.T
+
+
+def random_mixture(seed, most_rows=32):
+    """Means and covariances, in 1 to 6 dimensions in turn."""
+    rng = np.random.default_rng(seed)
+    dims, rows = 1 + seed % 6, int(most_rows ** rng.uniform(0.2, 1)) + 1
+    layout = rng.choice(["cloud", "curve", "comb", "clusters", "crowd"])
+    means = rng.normal(size=(rows, dims))
+    if layout == "curve":
+        means = np.sin(np.outer(np.linspace(0, 2, rows), rng.normal(size=dims)))
+    elif layout == "comb":  # Even spacing resonates with a lattice.
+        means = rng.integers(0, 1 + np.ceil(rows ** (1 / dims)), (rows, dims)).astype(float)
+    elif layout == "crowd":
+        means[1:] *= 0.02
+    # Mostly where outcomes half overlap, which is the hardest, and sometimes far to each side.
+    means *= 10 ** (rng.uniform(-2, 3) if rng.random() < 0.3 else rng.uniform(-0.3, 1))
+    if layout == "clusters":
+        means += 10 ** rng.uniform(2, 6) * rng.normal(size=(3, dims))[rng.integers(3, size=rows)]
+
+    noise = rng.choice(["round", "shared", "similar", "unequal"])
+    covariances = np.tile(np.eye(dims), (rows, 1, 1))
+    if noise in ("similar", "unequal"):
+        spread = 1.5 if noise == "similar" else 20
+        covariances = np.array([_covariance(rng, dims, spread) for _ in range(rows)])
+    if noise != "round":  # Elongated up to 100 to 1.
+        stretch = _covariance(rng, dims, 10)
+        means, covariances = means @ stretch, stretch @ covariances @ stretch
+    unit = 10 ** rng.uniform(-3, 3)
+    origin = rng.normal(size=dims) * 10 ** rng.uniform(0, 6)
+    return (means + origin) * unit, (covariances + covariances.mT) / 2 * unit**2

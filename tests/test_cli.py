@@ -1,0 +1,116 @@
+import math
+import os
+import subprocess
+import sys
+
+import matplotlib.image
+import pytest
+
+import jempower as jem
+from jempower import cli
+
+MODELS = """
+import jax.numpy as jnp
+import jempower as jem
+
+def step(state, action, params):
+    return state + params["gain"] * action * jnp.sqrt(state[0])
+
+cart = jem.Simulator(step, [-1.0, 1.0], sensor_std=0.978694, params={"gain": 0.5})
+
+def build(gain=1.0):
+    return cart.replace(params={"gain": gain}, names=["x"], region=[(1, 2)])
+
+broken = jem.Simulator(lambda state, action: 1 / 0, [0, 1], sensor_std=1, periods=[1])
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, and gives its exit code and its two outputs."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(MODELS)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["jempower", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_pendulum(command):
+    code, out, err = command("map pendulum --grid 3 --axis speed=-1:1:5 --noise 0.3")
+    assert (code, err) == (0, "")
+    assert "15 of 15 states converged" in out
+    result = jem.load_map("pendulum.nc")
+    assert result.value[:2, 2] == pytest.approx([1.70201, 2.35429], abs=1e-3)
+    assert (result.settings["sensor_std"], result.settings["horizon"]) == (0.3, 3)
+    assert matplotlib.image.imread("pendulum.png").std() > 0.1
+
+
+def test_acrobot_slice(command):
+    assert command("map acrobot --horizon 2 --hold 3 --grid 4 --axis elbow=0.5pi -o a.nc")[0] == 0
+    result = jem.load_map("a.nc")
+    assert result.grid.fixed == {"elbow": math.pi / 2, "shoulder_speed": 0, "elbow_speed": 0}
+    model = jem.systems.acrobot(hold=3)
+    assert result.value == pytest.approx(jem.empowerment_map(model, result.grid, 2).value)
+
+
+def test_a_users_model_with_states_that_diverge(command):
+    code, out, err = command("map mine.py:cart --axis x=-1:1:3 --horizon 1 --param gain=1 --bits")
+    assert code == 0
+    assert "0.0000 to 0.500" in out.replace("0.4999", "0.500")
+    assert err.startswith("warning: 1 of 3 states have no value")
+    assert jem.load_map("cart.nc").status.tolist() == [jem.Status.DIVERGED, 0, 0]
+
+
+def test_a_users_function_in_a_fresh_process_fills_the_cache(command, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    line = "-m jempower map mine.py:build --horizon 1 --grid 2 --float64 --tol 1e-7"
+    subprocess.run(
+        [sys.executable, *line.split()],
+        check=True,
+        env=environment | {"XDG_CACHE_HOME": str(tmp_path)},
+    )
+    assert jem.load_map("build.nc").value[0] == pytest.approx(math.log(2) / 2, abs=1e-6)
+    assert any((tmp_path / "jempower").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("pendlum", "unknown model 'pendlum'"),
+        ("pendulum --noise 0", "sensor_std must be positive"),
+        ("pendulum --noise 1,2,3", "one entry for each dimension"),
+        ("pendulum --tol -1", "tol must be positive"),
+        ("pendulum --horizon 30", "fit in memory"),
+        ("pendulum --horizon three", "--horizon"),
+        ("pendulum --grid 3x3x3", "one count for each"),
+        ("pendulum --grid many", "--grid expected"),
+        ("pendulum --axis tilt=0", "no dimension 'tilt'"),
+        ("pendulum --axis speed=a:b", "expected a number"),
+        ("pendulum --param weight=2", "no parameter 'weight'"),
+        ("pendulum --colour red", "--colour"),
+        ("pendulum --out missing/map.nc", "does not exist"),
+        ("pendulum --out mine.py", "must end in .nc"),
+        ("absent.py:model", "no file absent.py"),
+        ("mine.py:car", "its models are cart, broken"),
+        ("mine.py:step", "wrap a step function"),
+        ("mine.py:cart", "give an axis"),
+        ("mine.py:broken", "mine.py, line 13: ZeroDivisionError"),
+        ("mine.py:cart --axis x=-2:-1:3 --horizon 1", "NaN or infinity"),
+    ],
+)
+def test_a_failure_is_one_line_and_damages_nothing(command, tmp_path, line, message):
+    for name in "pendulum.nc", "pendulum.png", "cart.nc", "broken.png":
+        (tmp_path / name).write_text("old")
+    before = {path: path.read_text() for path in tmp_path.iterdir()}
+    code, out, err = command(f"map {line}")
+    assert code != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("error: ")
+    assert message in err
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,161 @@
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from problems import random_mixture
+
+import jempower as jem
+from jempower import gaussian_mixture_capacity as capacity
+
+PAIR = np.array([[-1.0], [1.0]]), np.full((2, 1, 1), 0.978694**2)
+
+
+def cloud(seed, rows, dims, spread=2.0):
+    return spread * np.random.default_rng(seed).normal(size=(rows, dims))
+
+
+def test_binary_input_at_the_rate_one_half_limit():
+    result = capacity(*PAIR)
+    assert abs(result.value - math.log(2) / 2) <= result.error <= 1e-3
+    assert result.distribution == pytest.approx([0.5, 0.5], abs=1e-3)
+
+
+def test_tight_tolerance_in_float64():
+    means = cloud(0, 6, 2)
+    with jax.enable_x64():
+        result = capacity(means, np.eye(2), tol=1e-7)
+    assert result.error <= 1e-7
+    assert result.value == pytest.approx(reference.gaussian_capacity(means, np.eye(2)), abs=1e-6)
+
+
+def test_error_covers_independent_answers_99_times_in_100():
+    misses = []
+    for seed in range(1000, 1102):
+        means, covariances = random_mixture(seed, most_rows=7)
+        result = capacity(means, covariances)
+        assert result.error <= (1e-3 if means.shape[1] <= 2 else 5e-3)
+        if abs(result.value - reference.gaussian_capacity(means, covariances)) > result.error:
+            misses.append(seed)
+    assert len(misses) <= 1
+
+
+def test_independent_channels_add_up_in_six_dimensions():
+    rng = np.random.default_rng(3)
+    means, variances = rng.normal(size=(6, 2)), rng.uniform(0.2, 2, (6, 2))
+    expected = sum(
+        reference.gaussian_capacity(m[:, None], v[:, None, None], points=2**14)
+        for m, v in zip(means, variances, strict=True)
+    )
+    mixing = rng.normal(size=(6, 6))
+    covariances = [mixing * v @ mixing.T for v in itertools.product(*variances)]
+    result = capacity(np.array(list(itertools.product(*means))) @ mixing.T, covariances)
+    assert abs(result.value - expected) <= result.error <= 5e-3
+
+
+def test_many_dimensions():
+    means = np.zeros((2, 200))
+    means[:, 7] = -1, 1
+    result = capacity(means, 0.978694**2 * np.eye(200))
+    assert abs(result.value - math.log(2) / 2) <= result.error <= 5e-3
+
+
+@pytest.mark.parametrize(
+    ("means", "expected"),
+    [([[3, 4]], 0), ([[3, 4]] * 5, 0), ([[0, 0], [1e9, 0], [0, 1e9], [0, 1e9]], math.log(3))],
+)
+def test_degenerate_layouts(means, expected):
+    result = capacity(means, np.eye(2))
+    assert abs(result.value - expected) <= result.error
+    assert result.distribution.shape == (len(means),)
+    assert result.distribution.sum() == pytest.approx(1)
+
+
+def test_traced_calls_are_right_at_any_spread():
+    batch = np.stack([cloud(1, 8, 2, spread) for spread in (0.01, 2, 30, 3000)])
+    batch[2:, 1] = batch[2:, 0] + 1.5
+    results = jax.jit(jax.vmap(lambda means: capacity(means, np.eye(2))))(batch)
+    expected = [
+        reference.gaussian_capacity(means, np.tile(np.eye(2), (8, 1, 1))) for means in batch
+    ]
+    assert results.converged.all()
+    assert (abs(results.value - np.array(expected)) <= results.error).all()
+
+
+def test_traced_covariances_and_their_faults():
+    means, covariances = cloud(2, 5, 3), np.eye(3) * np.arange(1.0, 6)[:, None, None]
+    lopsided = covariances + np.triu(np.ones(3), 1)
+    results = jax.jit(jax.vmap(lambda c: capacity(means, c)))(
+        np.stack([covariances, -covariances, lopsided])
+    )
+    assert (
+        abs(results.value[0] - reference.gaussian_capacity(means, covariances)) <= results.error[0]
+    )
+    assert results.status.tolist() == [0, jem.Status.INVALID_INPUT, jem.Status.INVALID_INPUT]
+    assert np.isnan(results.value[1:]).all()
+
+
+def test_rounding_far_from_the_origin_is_reported_under_jit():
+    means = 1e6 + 0.1 * PAIR[0]
+    result = jax.jit(lambda m: capacity(m, 0.01 * PAIR[1]))(means)
+    assert result.status == jem.Status.PRECISION_LIMIT
+    assert abs(result.value - math.log(2) / 2) <= result.error
+
+
+def test_a_plan_that_is_too_small_says_so():
+    with pytest.warns(jem.AccuracyWarning, match="plan"):
+        result = capacity(cloud(0, 6, 2, 30), np.eye(2), plan=jem.Plan(lattice=(16, 8)))
+    assert result.status == jem.Status.PLAN_TOO_SMALL
+
+
+def test_gradient_matches_finite_differences():
+    means, move = cloud(4, 5, 2), cloud(5, 5, 2, 1.0)
+    slopes = jax.grad(lambda m: capacity(m, np.eye(2)).value)(jnp.asarray(means))
+    ends = [reference.gaussian_capacity(means + h * move, np.eye(2)) for h in (1e-2, -1e-2)]
+    assert (slopes * move).sum() == pytest.approx((ends[0] - ends[1]) / 2e-2, abs=5e-3)
+
+
+def test_monte_carlo_is_the_published_algorithm():
+    means, key = cloud(6, 4, 2, 1.0), jax.random.key(0)
+    result = capacity(means, np.eye(2), method="monte_carlo", key=key, samples=50)
+    # The same draws, through the published loop. The means lie along their principal axes.
+    means = np.array([[-2.0, 0], [0, 0], [0.5, 0], [3, 0]])
+    same = capacity(means, np.eye(2), method="monte_carlo", key=key, samples=50)
+    samples = means.repeat(50, 0) + np.asarray(jax.random.normal(key, (2, 200))).T
+    densities = np.exp(-0.5 * ((samples - means[:, None]) ** 2).sum(2)).reshape(4, 4, 50)
+    p, value = np.full(4, 0.25), -np.inf
+    for _ in range(150):
+        d = np.log(densities.diagonal().T / np.tensordot(p, densities, 1)).mean(1)
+        value, before = p @ d, value
+        if abs(value - before) < 1e-5:
+            break
+        p = p * np.exp(d) / (p @ np.exp(d))
+    assert same.value == pytest.approx(value, abs=3e-5)
+    assert (
+        abs(result.value - reference.gaussian_capacity(cloud(6, 4, 2, 1.0), np.eye(2)))
+        <= result.error
+    )
+
+
+@pytest.mark.parametrize(
+    ("means", "covariances", "options", "message"),
+    [
+        ([0, 1], [[1]], {}, r"means\[:, None\]"),
+        ([[0, 1]], [[1]], {}, r"shape \(1, 2, 2\)"),
+        ([[0], [np.nan]], [[1]], {}, r"means\[1, 0\] is nan"),
+        ([[0], [1]], [[[1]], [[0]]], {}, r"covariances\[1\] is not positive definite"),
+        ([[0], [1]], [[-1]], {}, "not positive definite"),
+        ([[0, 0]], [[1, 0.5], [0, 1]], {}, "not symmetric"),
+        (*PAIR, {"method": "monte_carlo"}, "needs a key"),
+        (*PAIR, {"method": "exact"}, "method must be"),
+        (*PAIR, {"plan": jem.Plan(lattice=(8, 8))}, "1 sizes"),
+        (*PAIR, {"plan": jem.Plan(points=2**30)}, "limit"),
+        (cloud(0, 6000, 5), np.eye(5), {}, "too many to compare in memory"),
+    ],
+)
+def test_bad_input(means, covariances, options, message):
+    with pytest.raises(ValueError, match=message):
+        capacity(means, covariances, **options)

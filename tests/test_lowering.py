@@ -1,0 +1,51 @@
+"""The kernels lower for accelerators, stay on the device, and ask for full precision."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jempower as jem
+from jempower.channels import planned
+from jempower.lookahead import continuous
+
+PENDULUM, ACROBOT = jem.systems.pendulum(), jem.systems.acrobot()
+
+
+def map_kernels(model, plan):
+    def kernels(states):
+        problems, _ = continuous.survey(model, states, 4, 1e-3, 2, 4, True)
+        return planned.attempt_members(problems, np.arange(4), 4, 1e-3, False, plan, 4).bounds.lower
+
+    return kernels, np.zeros((4, model.dims))
+
+
+def gaussian(**options):
+    def kernel(means, covariances):
+        return jem.gaussian_mixture_capacity(means, covariances, **options).value
+
+    return kernel, np.zeros((4, 3)), np.zeros((4, 3, 3))
+
+
+KERNELS = {
+    "table": lambda: (lambda rows: jem.capacity(rows).value, np.eye(3)),
+    "own noise": gaussian,
+    "monte carlo": lambda: gaussian(method="monte_carlo", key=jax.random.key(0)),
+    "one state": lambda: (jax.vmap(lambda s: jem.empowerment(PENDULUM, s).value), np.zeros((3, 2))),
+    "gradient": lambda: (jax.grad(lambda s: jem.empowerment(PENDULUM, s, 2).value), np.zeros(2)),
+    "lattice map": lambda: map_kernels(PENDULUM, jem.Plan(lattice=(32, 16))),
+    "pooled map": lambda: map_kernels(ACROBOT, jem.Plan(points=1024)),
+}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_lowering(name, platform):
+    kernel, *arguments = KERNELS[name]()
+    text = jax.export.export(jax.jit(kernel), platforms=[platform])(*arguments).mlir_module()
+    assert not re.search(r"custom_call @\S*callback|stablehlo\.(send|recv|outfeed|infeed)", text)
+    assert "xf64>" not in text
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
