@@ -77,7 +77,8 @@ def compare(model, grid, horizon, sample_size, repeats, loosen):
         errors = np.abs(result.value.ravel()[sample] - truth)
         print(
             f"tol {result.settings['tol']:.4f}: cold {cold:.1f} s, warm {fast:.2f} s; baseline "
-            f"{slow / sample_size * grid.size:.0f} s and {max(baseline_cold - slow, 0):.1f} s to compile\n"
+            f"{slow / sample_size * grid.size:.0f} s and "
+f"{max(baseline_cold - slow, 0):.1f} s to compile\n"
             f"  ratio {statistics.median(ratios):.0f} ({min(ratios):.0f} to {max(ratios):.0f}), "
             f"worst error {errors.max():.5f}, "
             f"{np.sum(errors <= result.error.ravel()[sample])} within .error, "

@@ -1,5 +1,6 @@
 """Running a kernel that was written for one channel on some members of a batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
+
+# Hints stay within blocks this long. Maps are cut into chunks between blocks, so that their values
+# do not depend on the number of cores.
+BLOCK = 32
 
 
 def lanes_for(batch: int, entries: int) -> int:
@@ -18,33 +23,60 @@ def lanes_for(batch: int, entries: int) -> int:
     return 1 if jax.default_backend() == "cpu" else max(1, min(batch, 2**27 // entries))
 
 
+@functools.cache
+def _one_core_options() -> dict[str, Any]:
+    """XLA options that compile small products inline, rather than call a threaded library."""
+    options = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(jnp.negative, compiler_options=options).lower(1.0).compile()
+    except jax.errors.JaxRuntimeError:  # They gain a tenth, and XLA promises nothing of them.
+        return {}
+    return options
+
+
+@functools.cache
+def compiled(function: Callable, small: bool, static: tuple[str, ...]) -> Callable:
+    """`function` under jit, to be called from the host. A `small` one is kept to one core."""
+    options = _one_core_options() if small and jax.default_backend() == "cpu" else None
+    return jax.jit(function, static_argnames=static, compiler_options=options)
+
+
 def run_on(
-    kernel: Callable[[Any], Any],
+    kernel: Callable[[Any, Any], tuple[Any, Any]],
     batch: Any,
     members: Int[Array, " batch"],
     count: Int[Array, ""],
     lanes: int,
+    blank: Any = None,
 ) -> Any:
     """`kernel` on the first `count` of `members`, in that order, and zeros for the rest.
 
     `count` is traced, so one compilation serves every count, and padding costs no time.
+
+    `kernel(member, hint)` returns its result and a hint for the next member. The hint is `blank`
+    for the first member in each `BLOCK` of the batch, and for all if several lanes run at once.
     """
     members = jnp.pad(members, (0, -len(members) % lanes), mode="edge").reshape(-1, lanes)
 
-    def group(index: Array | int) -> Any:
-        if lanes == 1:  # Not through vmap, which makes a loop mask its whole carry.
-            one = kernel(jax.tree.map(lambda x: x[members[index, 0]], batch))
-            return jax.tree.map(lambda x: x[None], one)
-        return jax.vmap(kernel)(jax.tree.map(lambda x: x[members[index]], batch))
+    @jax.jit  # So that it is traced once, not once more for its shapes.
+    def group(index: Array, hint: Any) -> tuple[Any, Any]:
+        if lanes > 1:
+            inputs = jax.tree.map(lambda x: x[members[index]], batch)
+            return jax.vmap(lambda one: kernel(one, blank)[0])(inputs), hint
+        # Not through vmap, which makes a loop mask its whole carry.
+        member = members[index, 0]
+        fresh = member // BLOCK != members[jnp.maximum(index - 1, 0), 0] // BLOCK
+        hint = jax.tree.map(lambda x, y: jnp.where(fresh, x, y), blank, hint)
+        result, hint = kernel(jax.tree.map(lambda x: x[member], batch), hint)
+        return jax.tree.map(lambda x: x[None], result), hint
 
-    def store(index: Array, results: Any) -> Any:
-        return jax.tree.map(lambda all_, new: all_.at[index].set(new), results, group(index))
+    def store(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        new, hint = group(index, carry[1])
+        return jax.tree.map(lambda all_, part: all_.at[index].set(part), carry[0], new), hint
 
-    group = jax.jit(group)  # So that it is traced once, not once more for its shapes.
-    empty = jax.tree.map(
-        lambda x: jnp.zeros((len(members), *x.shape), x.dtype), jax.eval_shape(group, jnp.int32(0))
-    )
-    results = lax.fori_loop(jnp.int32(0), (count + lanes - 1) // lanes, store, empty)
+    shapes = jax.eval_shape(group, jnp.int32(0), blank)[0]
+    empty = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
+    results, _ = lax.fori_loop(jnp.int32(0), (count + lanes - 1) // lanes, store, (empty, blank))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
 
 

@@ -6,8 +6,8 @@ products. A second lattice, half a cell away on every axis, has the opposite lea
 mean of the two is the value, and their difference measures the error.
 """
 
+import functools
 import itertools
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -139,10 +139,10 @@ class Lattice(NamedTuple):
             totals.append(total)
             entropies.append(jnp.log(total) - column_sums(density * log_density) / total)
         first, *others = factors
-        rest = 1 / math.prod(totals)[None]
+        rest = 1 / functools.reduce(jnp.multiply, totals)[None]
         for factor in others:
             rest = (rest[:, None] * factor).reshape(-1, self.mixture.rows)
-        return Separable(first, rest, _transpose(rest), sum(entropies))
+        return Separable(first, rest, _transpose(rest), functools.reduce(jnp.add, entropies))
 
     def refine(self, channel: Separable, bounds: Bounds) -> tuple[Bounds, Array]:
         """Bounds corrected by the second lattice, and the integration error left in them."""

@@ -5,21 +5,21 @@ import functools
 import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jempower.channels import batching, plans
 from jempower.channels.plans import Plan
-from jempower.channels.problem import Attempt, Problem, attempt, conclude
+from jempower.channels.problem import Attempt, Hint, Problem, attempt, conclude
 from jempower.results import Result, Status
 
 MAX_ROUNDS = 10
 # Kernels this large spread over the cores by themselves, and threads take turns for their memory.
-LARGE_ENTRIES = 2**24
+LARGE_ENTRIES, SMALL_ENTRIES = 2**24, 2**14
 _large_kernel = threading.Lock()
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "lanes"))
 def attempt_members(
     problems: Problem,
     members: Array,
@@ -30,18 +30,25 @@ def attempt_members(
     lanes: int,
 ) -> Attempt:
     kernel = functools.partial(attempt, tol=tol, plan=plan, thorough=thorough)
-    return batching.run_on(kernel, problems, members, count, lanes)
+    # Neighbouring states have similar channels, but only while their rows stay in place.
+    rows = problems.mixture.rows
+    hinted = len(members) > 1 and lanes == 1 and plan.room(rows) == rows
+    blank = Hint(*jnp.zeros((3, rows))) if hinted else None
+    return batching.run_on(kernel, problems, members, count, lanes, blank)
 
 
 # Apart from the plans' kernels, so that it is compiled once and runs on whole batches.
 _conclude_all = jax.jit(jax.vmap(conclude, (0, 0, None)))
 
 
-def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None) -> Result:
-    """Solve the first `count` problems. Returns NumPy arrays, as long as the batch."""
+def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kept: int) -> Result:
+    """Solve the first `count` problems. Returns NumPy arrays, as long as the batch.
+
+    Only the first `kept` weights of each distribution are returned.
+    """
     mixture = problems.mixture
     (batch, dims, rows), dtype = mixture.means.shape, mixture.means.dtype
-    counts, lengths = np.asarray(problems.count), np.asarray(problems.cover.lengths)
+    counts, lengths = np.asarray(problems.distinct), np.asarray(problems.cover.lengths)
     attempts: Attempt | None = None
     solved = np.zeros(batch, bool)
 
@@ -51,18 +58,21 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None) -> 
         padded[: len(members)], solved[members] = members, True
         lanes = batching.lanes_for(batch, entries)
         with _large_kernel if entries > LARGE_ENTRIES else contextlib.nullcontext():
-            new = attempt_members(
+            kernel = batching.compiled(attempt_members, entries <= SMALL_ENTRIES, ("plan", "lanes"))
+            new = kernel(
                 problems, padded, np.int32(len(members)), tol, thorough, plan, lanes
             )
+            new = jax.device_get(new)
+            new = new._replace(distribution=new.distribution[:, :kept])
             attempts = attempts or jax.tree.map(
                 lambda x: np.zeros((batch, *x.shape[1:]), x.dtype), new
             )
             for whole, part in zip(jax.tree.leaves(attempts), jax.tree.leaves(new), strict=True):
-                whole[members] = np.asarray(part)[: len(members)]
+                whole[members] = part[: len(members)]
 
     def results() -> Result:
-        nan = np.full((batch, rows), np.nan, dtype)
-        nothing = Result(nan[:, 0], nan[:, 0], np.full(batch, Status.TOO_LARGE, np.int8), nan)
+        nan = np.full((batch, 1 + kept), np.nan, dtype)
+        nothing = Result(nan[:, 0], nan[:, 0], np.full(batch, Status.TOO_LARGE, np.int8), nan[:, 1:])
         if attempts is None:
             return nothing
         found = _conclude_all(problems, attempts, tol)

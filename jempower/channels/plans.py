@@ -169,7 +169,8 @@ def general(count: int, dims: int, separable: bool, tol: float) -> tuple[Plan, .
     fitting = tuple(dict.fromkeys(p for p in ladder if p.entries(count) <= MAX_ENTRIES))
     if not fitting:
         raise checks.TooLargeError(
-            f"{count:,} outcomes are too many to compare in memory under jit (about {MOST_POOLED_ROWS:,} fit); "
+            f"{count:,} outcomes are too many to compare in memory under jit "
+f"(about {MOST_POOLED_ROWS:,} fit); "
             "shorten the horizon, or pass a Plan with rows= if most outcomes are equal"
         )
     return fitting

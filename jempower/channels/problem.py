@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jempower.channels import plans, solver
-from jempower.channels.arithmetic import dot, stored
+from jempower.channels.arithmetic import dot, safe_log, stored
 from jempower.channels.lattice import Cover, Lattice
 from jempower.channels.mixture import Mixture, first_of_equals
 from jempower.channels.plans import Plan
@@ -22,13 +22,15 @@ from jempower.results import Result, Status
 NARROW_GAP, MERGING = 0.1, 0.02
 # Moving each mean by a small distance, in deviations, moves the capacity by about this much of it.
 SENSITIVITY = 0.5
+# Channels whose first guesses differ by less than this, summed, have similar answers.
+SIMILAR = 0.1
 
 
 class Problem(NamedTuple):
     """A mixture with its equal rows merged and padded to a bucket, and what plans are chosen by."""
 
     mixture: Mixture
-    count: Int[Array, ""]  # of distinct rows
+    distinct: Int[Array, ""]  # rows that remain
     merged: Int[Array, ""]  # rows that were dropped
     cover: Cover
 
@@ -50,8 +52,18 @@ class Problem(NamedTuple):
 class Attempt(NamedTuple):
     """What a plan achieved. The integration error is infinite if the plan was hopeless."""
 
-    bounds: Bounds
+    lower: Float[Array, ""]
+    upper: Float[Array, ""]
+    distribution: Float[Array, " action"]
     integration: Float[Array, ""]
+
+
+class Hint(NamedTuple):
+    """A solved channel's answer, for a similar one to start from. Zeros if there is none."""
+
+    even: Float[Array, " action"]  # its own first guess, by which similar channels are known
+    weights: Float[Array, " action"]
+    offsets: Float[Array, " action"]  # what its overlaps failed to predict of its divergences
 
 
 def fit_rows(mixture: Mixture, rows: int | None) -> tuple[Mixture, Array | None]:
@@ -70,40 +82,50 @@ def prepare(
     if plan.points or mixture.rows <= min(math.prod(plan.lattice), 2048):
         overlap = lax.stop_gradient(mixture).overlap()
         start /= jnp.maximum(dot(overlap, start), 1)  # Even over outcomes, not over actions.
+    start /= start.sum()
     if plan.points:
         return Pool(mixture, plan.points, start), start, overlap
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-def attempt(problem: Problem, tol: Array, plan: Plan, thorough: ArrayLike = False) -> Attempt:
+def _follow(hint: Hint, even: Array, overlap: Array) -> tuple[Array, Array]:
+    """Starting weights and a forecast for the solver, from the hint if it is of a similar channel."""
+    similar = jnp.abs(even - hint.even).sum() < SIMILAR
+    start = jnp.where(similar & (even > 0), 0.85 * hint.weights + 0.15 * even, even)
+    return start, jnp.where(similar, hint.offsets - safe_log(dot(overlap, start)), jnp.nan)
+
+
+def attempt(
+    problem: Problem, hint: Hint | None, *, tol: Array, plan: Plan, thorough: ArrayLike
+) -> tuple[Attempt, Hint | None]:
     """Solve by one plan. `thorough` closes the gap further, to leave more for the integration."""
     mixture, index = fit_rows(problem.mixture, plan.rows)
-    integrator, start, overlap = prepare(mixture, problem.cover, plan)
+    integrator, even, overlap = prepare(mixture, problem.cover, plan)
     channel = integrator.channel()
-    hopeless = (problem.count > mixture.rows) | integrator.too_coarse
+    hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     gap = jnp.maximum(jnp.where(thorough, 0, integrator.room_for_gap(tol)), NARROW_GAP * tol)
+    start, forecast = (even, None) if hint is None or overlap is None else _follow(hint, even, overlap)
     bounds = solver.blahut_arimoto(
-        channel, start, gap=jnp.where(hopeless, jnp.inf, gap), overlap=overlap
+        channel, start, gap=jnp.where(hopeless, jnp.inf, gap), overlap=overlap, forecast=forecast
     )
-    bounds, integration = integrator.refine(channel, bounds)  # type: ignore[arg-type]
     weights = bounds.distribution
+    if hint is not None and overlap is not None:
+        offsets = bounds.divergences - bounds.lower + safe_log(dot(overlap, weights))
+        hint = Hint(jnp.where(hopeless, 0, even), weights, offsets)
+    bounds, integration = integrator.refine(channel, bounds)  # type: ignore[arg-type]
     if index is not None:
         weights = jnp.zeros(problem.mixture.rows).at[index].set(weights, mode="drop")
-    bounds = bounds._replace(distribution=weights, divergences=None)
-    return Attempt(bounds, jnp.where(hopeless, jnp.inf, integration))
+    return Attempt(bounds.lower, bounds.upper, weights, jnp.where(hopeless, jnp.inf, integration)), hint
 
 
 def conclude(problem: Problem, attempt: Attempt, tol: Array) -> Result:
     """The value and its error. Without an active row the value is 0, with weights of 0."""
-    bounds, integration = attempt
+    integration = attempt.integration
     most, unmerged = (
-        jnp.log(jnp.maximum(n, 1)) for n in (problem.count, problem.count + problem.merged)
+        jnp.log(jnp.maximum(n, 1)) for n in (problem.distinct, problem.distinct + problem.merged)
     )
-    bounds = bounds._replace(
-        lower=jnp.minimum(bounds.lower, most),
-        upper=jnp.minimum(bounds.upper, most),
-        distribution=bounds.distribution * (problem.count > 0),
-    )
+    weights = attempt.distribution * (problem.distinct > 0)
+    bounds = Bounds(jnp.minimum(attempt.lower, most), jnp.minimum(attempt.upper, most), weights)
     # Outcomes that all stand apart can be moved without changing the value.
     sensitivity = jnp.clip(3 * (unmerged - bounds.lower), 0, SENSITIVITY)
     rounding = jnp.minimum(problem.mixture.roundoff * sensitivity, unmerged)

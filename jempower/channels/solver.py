@@ -12,15 +12,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jempower.channels.arithmetic import at_least, dot, safe_log
-from jempower.results import Result, Status
+from jempower.results import AnyArray, Result, Status
 
-MAX_ITERATIONS = 200_000
+MAX_ITERATIONS = 100_000
 # Nesterov's method is stable up to a step of 4/3 over the curvature, which is at most 1.
 STEP = 1.3
-# Updates between two evaluations of the channel, when an overlap matrix can stand in for it.
-MOST_PREDICTED_STEPS = 12
+# An iteration is up to this many updates, and then one look at the bounds.
+MOST_UPDATES = 12
 # Once the gap is within a few roundings, it closes in this many iterations or never.
-PATIENCE = 2_000
+PATIENCE = 300
 
 
 class Channel(Protocol):
@@ -37,8 +37,8 @@ class Bounds(NamedTuple):
     lower: Float[Array, ""]
     upper: Float[Array, ""]
     distribution: Float[Array, " action"]
-    divergences: Float[Array, " action"] | None
-    iterations: Int[Array, ""]
+    divergences: AnyArray = None  # at `distribution`
+    iterations: AnyArray = None
 
     @property
     def gap(self) -> Float[Array, ""]:
@@ -56,9 +56,9 @@ class _Search(NamedTuple):
     velocity: Float[Array, " action"]  # of the log weights
     ascent: Float[Array, " action"]  # divergences less their mean: the gradient in the weights
     age: Float[Array, ""]  # updates since the momentum was last restarted
-    trusted: Int[Array, ""]  # the most updates in a round
-    steps: Int[Array, ""]  # updates in the next round
-    change: Float[Array, ""]  # of the information, in the last round
+    trusted: Int[Array, ""]  # the most updates in an iteration
+    steps: Int[Array, ""]  # updates in the next iteration
+    change: Float[Array, ""]  # of the information, in the last iteration
     information: Float[Array, ""]
 
 
@@ -68,6 +68,7 @@ def blahut_arimoto(
     *,
     gap: ArrayLike,
     overlap: Float[Array, "action action"] | None = None,
+    forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
 ) -> Bounds:
@@ -81,9 +82,11 @@ def blahut_arimoto(
             which is how padding and merged rows are hidden.
         gap: In nats.
         overlap: A matrix K such that d moves about as -log(K p) does, with zeros in the columns
-            that are left out. The channel is then evaluated once a round, and the updates in
-            between cost one product with K each.
-        max_iterations: The most evaluations of the channel.
+            that are left out. The updates between two looks at the channel then cost one product
+            with K each.
+        forecast: A guess at d - sum(p * d) for `start`, to climb by before the first look. NaN if
+            there is none.
+        max_iterations: The most looks at the bounds.
         accelerate: If false, run the textbook update, and stop when the information changes by
             less than `gap`. That is no bound on the error.
     """
@@ -94,7 +97,7 @@ def blahut_arimoto(
         # The curvature is at most the squared Hellinger diameter of the rows, and so at most
         # 4 max(d): nearly useless channels can take long steps.
         step = STEP / jnp.clip(4 * search.best.upper, 1e-6, 1) if accelerate else 1.0
-        ages = search.age + jnp.arange(1 if overlap is None else MOST_PREDICTED_STEPS)
+        ages = search.age + jnp.arange(MOST_UPDATES)
         momenta = (ages + 1) / (ages + 4) * accelerate
 
         def update(index: ArrayLike, ascent: Array, weights: Array, velocity: Array) -> tuple:
@@ -103,15 +106,19 @@ def blahut_arimoto(
             weights = -at_least(-at_least(weights * move, floor), -1e4)
             return weights, momenta[index] * velocity + step * ascent
 
-        position = search.weights, search.velocity
-        if overlap is None:
-            return update(0, search.ascent, *position)
-        offset = search.ascent + safe_log(dot(overlap, search.weights))
+        def ascent_at(weights: Array) -> Array:
+            if overlap is None:
+                return jnp.where(active, channel.divergences(weights) - search.information, 0)
+            return offset - safe_log(dot(overlap, weights))
+
+        if overlap is not None:
+            offset = search.ascent + safe_log(dot(overlap, search.weights))
+        position = update(0, search.ascent, search.weights, search.velocity)
+        if not accelerate:
+            return position
+        # The weights are not normalised in between: their sum corrects itself like any other mode.
         return lax.fori_loop(
-            0,
-            search.steps,
-            lambda index, at: update(index, offset - safe_log(dot(overlap, at[0])), *at),
-            position,
+            1, search.steps, lambda index, at: update(index, ascent_at(at[0]), *at), position
         )
 
     def advance(search: _Search) -> _Search:
@@ -128,14 +135,14 @@ def blahut_arimoto(
             lower=jnp.where(better, information, old.lower),
             upper=jnp.minimum(divergences.max(), old.upper),
             distribution=jnp.where(better, weights, old.distribution),
-            divergences=jnp.where(better, divergences, old.divergences),  # type: ignore[arg-type]
+            divergences=jnp.where(better, divergences, old.divergences),
             iterations=old.iterations + 1,
         )
         # A drop in value would be the usual sign to restart, but in float32 it fires on rounding.
         uphill = dot(weights * ascent, velocity) >= 0
-        # A prediction that helped neither bound is trusted for half as long. At one step a
-        # round it cancels, so a poor overlap matrix cannot prevent convergence.
-        helped = better | (best.upper < old.upper)
+        # A prediction that helped neither bound is trusted for half as long. One update needs
+        # none, so a poor overlap matrix cannot prevent convergence.
+        helped = better | (best.upper < old.upper) | (overlap is None)
         trusted = jnp.where(helped, search.trusted, (search.trusted + 1) // 2)
         age = jnp.where(uphill, search.age + search.steps, 0)
         # The gap falls about as 1 / age^2, which tells how many more updates it needs.
@@ -148,7 +155,7 @@ def blahut_arimoto(
             ascent=ascent,
             age=age,
             trusted=trusted,
-            steps=jnp.where(4 * best.upper < 1, 1, steps),  # long steps are never predicted
+            steps=jnp.where(4 * best.upper < 1, 1, steps),  # long steps would upset the sum
             change=jnp.abs(information - search.information),
             information=information,
         )
@@ -164,14 +171,19 @@ def blahut_arimoto(
 
     zeros, zero = jnp.zeros_like(start), jnp.zeros_like(start[0])
     none = jnp.zeros_like(zero, dtype=int)
+    ascent, steps = zeros, none
+    if forecast is not None:
+        known = ~jnp.isnan(forecast[0])
+        ascent = jnp.where(known & active, forecast, 0)
+        steps = known * jnp.where(gap > 5e-3, MOST_UPDATES // 2, MOST_UPDATES).astype(none.dtype)
     first = _Search(
         best=Bounds(zero - jnp.inf, zero + jnp.inf, zeros, zeros, none),
         weights=start / start.sum(),
         velocity=zeros,
-        ascent=zeros,
+        ascent=ascent,
         age=zero,
-        trusted=none + (1 if overlap is None else MOST_PREDICTED_STEPS),
-        steps=none,
+        trusted=none + MOST_UPDATES,
+        steps=steps,
         change=zero,
         information=zero - jnp.inf,
     )

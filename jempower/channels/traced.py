@@ -65,7 +65,8 @@ def _gradient(
 
 def _solve(plan: Plan, thorough: bool, operand: tuple[Problem, Array]) -> Result:
     problem, tol = operand
-    return problems.conclude(problem, problems.attempt(problem, tol, plan, thorough), tol)
+    attempt, _ = problems.attempt(problem, None, tol=tol, plan=plan, thorough=thorough)
+    return problems.conclude(problem, attempt, tol)
 
 
 @functools.partial(jax.jit, static_argnames="ladder")

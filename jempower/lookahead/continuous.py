@@ -82,11 +82,11 @@ def survey(
 ) -> tuple[Problem, Fate]:
     """The problems of the first `count` states. With `tidy`, equal outcomes are always merged."""
 
-    def one(state: Array) -> tuple[Problem, Fate]:
+    def one(state: Array, _: None) -> tuple[tuple[Problem, Fate], None]:
         mixture, fate = outcomes(model, state, horizon)
         # On a small lattice, finding the equal rows takes longer than solving for them.
         merge = tidy or mixture.dims > 2 or mixture.rows > 128
-        return Problem.of(mixture, tol, merge), fate
+        return (Problem.of(mixture, tol, merge), fate), None
 
     return batching.run_on(one, states, jnp.arange(len(states)), count, lanes)
 
@@ -122,7 +122,7 @@ class ContinuousLookahead:
             surveyed = survey(self.model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
-                result = jax.tree.map(lambda x: x[0], self._solve(*surveyed, 1)[0])
+                result = jax.tree.map(lambda x: x[0], self._solve(surveyed, 1, True)[0])
                 kept = result.distribution != 0
                 return dataclasses.replace(
                     result, distribution=result.distribution[kept], sequences=self.sequences[kept]
@@ -132,18 +132,18 @@ class ContinuousLookahead:
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
 
-    def many(self, states: np.ndarray) -> tuple[Result, np.ndarray]:
+    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
         """Up to `chunk` concrete states, and the greatest value that each could have had."""
         padded = np.zeros((self.chunk, states.shape[1]), checks.working_dtype())
         padded[: len(states)], padded[len(states) :] = states, states[-1]
         count = np.int32(len(states))
         surveyed = survey(self.model, padded, count, self.tol, self.horizon, self._lanes, False)
-        return jax.tree.map(lambda x: x[: len(states)], self._solve(*surveyed, len(states)))
+        return jax.tree.map(lambda x: x[: len(states)], self._solve(surveyed, len(states), weights))
 
-    def _solve(self, problems: Problem, fates: Fate, count: int) -> tuple[Result, np.ndarray]:
-        results = planned.solve(problems, count, self.tol, self.plan)
-        results = dataclasses.replace(results, distribution=results.distribution[:, : self.count])
+    def _solve(self, surveyed: tuple[Problem, Fate], count: int, weights: bool) -> tuple[Result, np.ndarray]:
+        problems, fates = surveyed
+        results = planned.solve(problems, count, self.tol, self.plan, self.count * weights)
         ceilings = np.log(
-            np.maximum(np.asarray(problems.count) + (np.asarray(fates.failure) >= 0), 1)
+            np.maximum(np.asarray(problems.distinct) + (np.asarray(fates.failure) >= 0), 1)
         )
         return jax.device_get(_with_fates(results, fates)), ceilings

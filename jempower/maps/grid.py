@@ -81,7 +81,7 @@ class Grid:
             names = model.names
             _require_known(changes, names)
         nothing = (None,) * len(names)
-        spans = {
+        spans: dict[str, Any] = {
             name: (-period / 2, period / 2) if span is None and period else span
             for name, span, period in zip(
                 names, model.region or nothing, model.periods or nothing, strict=True
@@ -89,7 +89,8 @@ class Grid:
         } | changes
         if missing := [name for name, span in spans.items() if span is None]:
             raise ValueError(
-                f"no range is known for {', '.join(missing)}: give those axes, or give the model region="
+                f"no range is known for {', '.join(missing)}: "
+"give those axes, or give the model region="
             )
         ranges = [
             name for name, span in spans.items() if isinstance(span, tuple) and len(span) == 2

@@ -71,7 +71,8 @@ class EmpowermentMap(Estimate):
         summary = "no values"
         if finite.any():
             values = self.value[finite]
-            summary = f"{values.min():.4f} to {values.max():.4f} nats, error at most {self.error[finite].max():.2g}"
+            summary = f"{values.min():.4f} to {values.max():.4f} nats, "
+            summary += f"error at most {self.error[finite].max():.2g}"
         return (
             f"EmpowermentMap(shape={self.value.shape}, {summary}, "
             f"{self.converged.sum():,} of {self.value.size:,} converged)"

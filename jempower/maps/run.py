@@ -96,7 +96,7 @@ def empowerment_map(
 
     def work(start: int, stop: int) -> None:
         chunk = grid.states(names, start, stop) if grid else states.reshape(-1, dims)[start:stop]
-        result, ceilings = lookahead.many(chunk)
+        result, ceilings = lookahead.many(chunk, distributions)
         if start == 0:
             refuse_if_too_large(result.status, horizon)
         value[start:stop], error[start:stop] = result.value, result.error

@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
+from jempower.channels.batching import BLOCK
+
 QUIET_SECONDS = 2.0
 
 
@@ -23,7 +25,7 @@ def thread_count() -> int:
 
 @contextlib.contextmanager
 def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the states done. By default the bar needs a person to see it."""
+    """Gives a function to call with the states done. By default a bar needs a viewer."""
     began = time.monotonic()
     if wanted is False or not (wanted or sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield lambda done: None
@@ -45,10 +47,12 @@ def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], N
 
 
 def even_chunk(total: int, most: int) -> int:
-    """A chunk size of at most `most` that gives every thread the same number of chunks."""
-    threads = thread_count()
-    rounds = max(math.ceil(total / (threads * most)), 2)
-    return min(most, max(math.ceil(total / (threads * rounds)), most // 32, 1))
+    """A chunk of at most `most` states, in whole blocks, that keeps every thread equally busy."""
+    if most < BLOCK:
+        return most
+    blocks, threads = math.ceil(total / BLOCK), thread_count()
+    rounds = max(math.ceil(blocks / (threads * (most // BLOCK))), 2)
+    return BLOCK * max(math.ceil(blocks / (threads * rounds)), 1)
 
 
 def run_chunks(
@@ -60,7 +64,7 @@ def run_chunks(
     without a global setting. Few chunks are queued, so an error or Ctrl-C ends the run soon.
     """
     # These settings are per thread.
-    float64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    float64, device = jax.enable_x64.value, jax.default_device.value
 
     def task(start: int) -> int:
         stop = min(start + chunk, total)

@@ -1,6 +1,7 @@
 """Pictures of empowerment maps."""
 
 import math
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib.cm import ScalarMappable
 from jempower.maps.result import EmpowermentMap
 
 # Users' names and units are shown as typed: a $ starts no formula.
-LITERAL = {"parse_math": False, "usetex": False}
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 COLOURS = matplotlib.colormaps["viridis"].with_extremes(bad="lightgrey")
 
 
