@@ -1,5 +1,6 @@
 """Helpers shared by the benchmarks."""
 
+import importlib
 import platform
 import sys
 import time
@@ -9,8 +10,9 @@ import jax
 
 from jempower.maps.workers import thread_count
 
-# The tests' independent answers serve the benchmarks too.
+# The tests' independent answers and random problems serve the benchmarks too.
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+problems, reference = map(importlib.import_module, ("problems", "reference"))
 
 
 def timed(function):

@@ -13,8 +13,7 @@ import sys
 
 import jax
 import numpy as np
-from common import machine, timed
-from reference import gaussian_capacity
+from common import machine, reference, timed
 
 import jempower as jem
 from jempower.channels import monte_carlo
@@ -53,12 +52,14 @@ def exact(model, states, horizon):
     with jax.enable_x64():
         leaves = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).state))(states)
     noise = np.eye(states.shape[1]) * model.sensor_std**2
-    return np.array([gaussian_capacity(x, noise, model.periods) for x in np.asarray(leaves)])
+    return np.array(
+        [reference.gaussian_capacity(x, noise, model.periods) for x in np.asarray(leaves)]
+    )
 
 
 def compare(model, grid, horizon, sample_size, repeats, loosen):
     sample = np.random.default_rng(0).choice(grid.size, sample_size, replace=False)
-    states = grid.states(model.names, 0, grid.size)[sample]
+    states = grid.states(model.names, sample)
     truth = exact(model, states, horizon)
     run_baseline = functools.partial(baseline, model, states, horizon)
     values, baseline_cold = timed(run_baseline)
@@ -78,7 +79,7 @@ def compare(model, grid, horizon, sample_size, repeats, loosen):
         print(
             f"tol {result.settings['tol']:.4f}: cold {cold:.1f} s, warm {fast:.2f} s; baseline "
             f"{slow / sample_size * grid.size:.0f} s and "
-f"{max(baseline_cold - slow, 0):.1f} s to compile\n"
+            f"{max(baseline_cold - slow, 0):.1f} s to compile\n"
             f"  ratio {statistics.median(ratios):.0f} ({min(ratios):.0f} to {max(ratios):.0f}), "
             f"worst error {errors.max():.5f}, "
             f"{np.sum(errors <= result.error.ravel()[sample])} within .error, "

@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from jempower.channels.plans import Plan as Plan
     from jempower.checks import TooLargeError as TooLargeError
     from jempower.lookahead.empowerment import empowerment as empowerment
+    from jempower.lookahead.equivalence import equivalent_actions as equivalent_actions
     from jempower.maps.files import load_map as load_map
     from jempower.maps.grid import Grid as Grid
+    from jempower.maps.hubs import hubs as hubs
     from jempower.maps.result import EmpowermentMap as EmpowermentMap
     from jempower.maps.run import empowerment_map as empowerment_map
+    from jempower.maps.run import mutual_information as mutual_information
     from jempower.models.simulator import Simulator as Simulator
+    from jempower.models.tabular import TabularMDP as TabularMDP
     from jempower.results import AccuracyWarning as AccuracyWarning
     from jempower.results import Result as Result
     from jempower.results import Status as Status
@@ -34,12 +38,16 @@ _HOMES = {
     "Result": "results",
     "Simulator": "models.simulator",
     "Status": "results",
+    "TabularMDP": "models.tabular",
     "TooLargeError": "checks",
     "capacity": "channels.discrete",
     "empowerment": "lookahead.empowerment",
     "empowerment_map": "maps.run",
+    "equivalent_actions": "lookahead.equivalence",
     "gaussian_mixture_capacity": "channels.gaussian",
+    "hubs": "maps.hubs",
     "load_map": "maps.files",
+    "mutual_information": "maps.run",
 }
 __all__ = [*_HOMES, *_SUBPACKAGES]
 

@@ -28,6 +28,19 @@ def working_dtype() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def in_working_precision(tree: Any) -> Any:
+    """Copies of the NumPy leaves, in the types that JAX would give them now.
+
+    JAX remembers the type that it gave a closed-over NumPy array, and then fails on the same array
+    inside `jax.enable_x64`.
+    """
+
+    def convert(x: Any) -> Any:
+        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) if isinstance(x, np.ndarray) else x
+
+    return jax.tree.map(convert, tree)
+
+
 def as_array(values: Any, name: str) -> AnyArray:
     """Real numbers as a NumPy array, or as a JAX array if any of them is traced."""
     if not isinstance(values, np.ndarray) and is_traced(values):
@@ -103,5 +116,5 @@ def describe_row(row: np.ndarray) -> str:
     if not np.isfinite(row).all():
         return f"holds {row[~np.isfinite(row)][0]}"
     return (
-        f"holds the negative entry {row.min():g}" if row.min() < 0 else f"sums to {row.sum():.6g}"
+        f"holds the negative entry {row.min():g}" if (row < 0).any() else f"sums to {row.sum():.6g}"
     )

@@ -1,4 +1,4 @@
-"""Seeded random Gaussian channels that are hard in different ways."""
+"""Seeded random Gaussian channels and tables, hard in different ways."""
 
 import numpy as np
 
@@ -36,3 +36,19 @@ def random_mixture(seed, most_rows=32):
     unit = 10 ** rng.uniform(-3, 3)
     origin = rng.normal(size=dims) * 10 ** rng.uniform(0, 6)
     return (means + origin) * unit, (covariances + covariances.mT) / 2 * unit**2
+
+
+def random_table(rng, shape, outcomes):
+    """Rows with up to this many outcomes, and chances so coarse that sequences often coincide."""
+    table = np.zeros(shape)
+    for index in np.ndindex(shape[:-1]):
+        np.add.at(table[index], rng.integers(shape[-1], size=outcomes), 1 / outcomes)
+    return table
+
+
+def random_world(seed):
+    rng = np.random.default_rng(seed)
+    states, actions = rng.integers(1, 8), rng.integers(1, 4)
+    transitions = random_table(rng, (states, actions, states), rng.integers(1, 4))
+    sensor = random_table(rng, (states, 4), rng.integers(1, 3)) if rng.random() < 0.5 else None
+    return transitions, sensor

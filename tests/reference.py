@@ -91,3 +91,20 @@ def _on_a_grid(means, std, periods):
         rows = (rows[:, :, None] * np.exp(logs - logs.max())[:, None]).reshape(len(x), -1)
         rows = rows[:, rows.max(0) > 1e-10]
     return capacity(rows, 1e-7)[0]
+
+
+def sequence_channel(transitions, state, horizon, sensor=None):
+    """A row for every action sequence of a dense table, in dictionary order, by brute force."""
+    rows = []
+    for sequence in itertools.product(range(transitions.shape[1]), repeat=horizon):
+        row = transitions[state, sequence[0]]
+        for action in sequence[1:]:
+            row = row[row > 0] @ transitions[row > 0, action]
+        rows.append(row if sensor is None else row @ sensor)
+    return np.array(rows)
+
+
+def information(channel, weights):
+    return -xlogy(weights @ channel, weights @ channel).sum() + weights @ xlogy(
+        channel, channel
+    ).sum(1)

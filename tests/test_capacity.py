@@ -76,6 +76,14 @@ def test_rounding_is_covered_on_large_channels(shape):
     assert abs(float(result.value) - exact) <= result.error <= 1e-5
 
 
+@pytest.mark.parametrize("copies", [120, 3000, 100_000])
+def test_rounding_does_not_pile_up_over_equal_rows_or_columns(copies):
+    tall = np.array([[1, 0]] * copies + [[0.5, 0.5]])
+    wide = np.repeat(Z_CHANNEL, copies, axis=1) / copies
+    for result in map(jem.capacity, (tall, wide)):
+        assert abs(float(result.value) - math.log(1.25)) <= result.error <= 1e-5
+
+
 def test_unreachable_tolerance_says_so():
     with pytest.warns(jem.AccuracyWarning, match="float64"):
         result = jem.capacity(Z_CHANNEL, tol=1e-10)

@@ -59,6 +59,22 @@ def test_acrobot_slice(command):
     assert result.value == pytest.approx(jem.empowerment_map(model, result.grid, 2).value)
 
 
+def test_taxi_and_gymnasium(command):
+    code, out, _ = command("map taxi")
+    assert code == 0
+    assert "0.8698 to 2.2534 nats, mean 1.5014" in out
+    assert command("map gym:FrozenLake-v1 --param is_slippery=false --horizon 2")[0] == 0
+    assert jem.load_map("FrozenLake-v1.nc").value[0] == pytest.approx(math.log(6))
+    assert matplotlib.image.imread("FrozenLake-v1.png").std() > 0.1
+
+
+def test_a_maze_saved_on_windows(command, tmp_path):
+    (tmp_path / "maze.txt").write_bytes(b"\xef\xbb\xbf..#\r\n#..\r\n\r\n")
+    assert command("map maze.txt --param slip=0.1")[0] == 0
+    expected = jem.empowerment_map(jem.systems.grid_world("..#\n#..", slip=0.1))
+    assert jem.load_map("maze.nc").value == pytest.approx(expected.value)
+
+
 def test_a_users_model_with_states_that_diverge(command):
     code, out, err = command("map mine.py:cart --axis x=-1:1:3 --horizon 1 --param gain=1 --bits")
     assert code == 0
@@ -96,6 +112,11 @@ def test_a_users_function_in_a_fresh_process_fills_the_cache(command, tmp_path):
         ("pendulum --colour red", "--colour"),
         ("pendulum --out missing/map.nc", "does not exist"),
         ("pendulum --out mine.py", "must end in .nc"),
+        ("taxi --noise 1", "--noise is for simulators"),
+        ("taxi --panel home", "no panel 'home'"),
+        ("gym:Nowhere-v0", "Nowhere"),
+        ("gym:CartPole-v1", "no transition table"),
+        ("absent.txt", "absent.txt"),
         ("absent.py:model", "no file absent.py"),
         ("mine.py:car", "its models are cart, broken"),
         ("mine.py:step", "wrap a step function"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jempower as jem
-from jempower.channels import planned
+from jempower.channels import planned, stacked
 from jempower.lookahead import continuous
 
 PENDULUM, ACROBOT = jem.systems.pendulum(), jem.systems.acrobot()
@@ -30,6 +30,11 @@ def gaussian(**options):
 
 KERNELS = {
     "table": lambda: (lambda rows: jem.capacity(rows).value, np.eye(3)),
+    "taxi": lambda: (
+        jax.vmap(lambda s: jem.empowerment(jem.systems.taxi(), s).value),
+        np.arange(2),
+    ),
+    "table map": lambda: (lambda x: stacked.solve_tables(x, 4, 1e-5, 4).value, np.ones((4, 8, 8))),
     "own noise": gaussian,
     "monte carlo": lambda: gaussian(method="monte_carlo", key=jax.random.key(0)),
     "one state": lambda: (jax.vmap(lambda s: jem.empowerment(PENDULUM, s).value), np.zeros((3, 2))),

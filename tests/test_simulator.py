@@ -170,7 +170,7 @@ def test_a_model_keeps_its_own_copy_of_arrays():
         (lambda: line([0, np.nan]), r"actions\[1\] is nan"),
         (lambda: line(params={"mass": np.nan}), "mass.*NaN"),
         (lambda: line(periods=TURN), "one entry for each dimension"),
-        (lambda: line(periods=[TURN], names="x y".split()), "one entry for each dimension"),
+        (lambda: line(periods=[TURN], names=["x", "y"]), "one entry for each dimension"),
         (lambda: line(hold=0), "hold must be at least 1"),
         (lambda: line(sensor_periods=[1]), "needs a sensor"),
         (lambda: jem.empowerment(line(periods=[TURN]), [0, 0]), r"length 1, got shape \(2,\)"),

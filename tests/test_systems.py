@@ -132,6 +132,14 @@ def test_acrobot_empowerment():
     assert len(result.sequences) < 243  # "Balance" mostly saturates, and repeats another action.
 
 
+def test_one_model_serves_both_precisions():
+    model = jem.systems.acrobot()
+    step = jax.jit(lambda state: model.step(state, np.array([0, 1])))
+    single = np.asarray(step(np.ones(4)))
+    with jax.enable_x64():
+        assert np.asarray(step(np.ones(4))) == pytest.approx(single, abs=1e-5)
+
+
 def test_bad_parameters():
     with pytest.raises(ValueError, match="mass must be positive"):
         jem.systems.pendulum(mass=0)

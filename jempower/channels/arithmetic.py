@@ -46,6 +46,15 @@ def column_sums(x: Float[Array, "row column"]) -> Float[Array, " column"]:
     return dot(jnp.ones(len(x), x.dtype), x)
 
 
+def tree_sum(x: Float[Array, "... term"]) -> Float[Array, "..."]:
+    """x.sum(-1) in blocks, and blocks of blocks. Added in turn, n terms can be n roundings off."""
+    block = 128
+    while x.shape[-1] > block:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % block)])
+        x = dot(x.reshape(-1, block), jnp.ones(block, x.dtype)).reshape(*x.shape[:-1], -1)
+    return dot(x, jnp.ones(x.shape[-1], x.dtype))
+
+
 def at_least(x: Array, least: ArrayLike) -> Array:
     """max(x, least) in one instruction. jnp.maximum takes several, to pass NaN on."""
     return jnp.where(x > least, x, least)

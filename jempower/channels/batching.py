@@ -1,6 +1,8 @@
 """Running a kernel that was written for one channel on some members of a batch."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,10 @@ from jaxtyping import Array, Bool, Int
 # Hints stay within blocks this long. Maps are cut into chunks between blocks, so that their values
 # do not depend on the number of cores.
 BLOCK = 32
+# A small kernel is kept to one core. A large one spreads over all by itself, and threads take
+# turns at it so that its memory is needed once.
+SMALL_ENTRIES, LARGE_ENTRIES = 2**14, 2**24
+_large_kernel = threading.Lock()
 
 
 def lanes_for(batch: int, entries: int) -> int:
@@ -35,10 +41,20 @@ def _one_core_options() -> dict[str, Any]:
 
 
 @functools.cache
-def compiled(function: Callable, small: bool, static: tuple[str, ...]) -> Callable:
-    """`function` under jit, to be called from the host. A `small` one is kept to one core."""
+def _jitted(function: Callable, small: bool, static: tuple[str, ...]) -> Callable:
     options = _one_core_options() if small and jax.default_backend() == "cpu" else None
     return jax.jit(function, static_argnames=static, compiler_options=options)
+
+
+def call(function: Callable, entries: int, batch: int, *arguments: Any, **static: Any) -> Any:
+    """Run `function(*arguments, lanes=..., **static)` under jit, and wait for its NumPy arrays.
+
+    `entries` is the size of the largest array for one of the `batch` members.
+    """
+    static["lanes"] = lanes_for(batch, entries)
+    jitted = _jitted(function, entries <= SMALL_ENTRIES, tuple(static))
+    with _large_kernel if entries > LARGE_ENTRIES else contextlib.nullcontext():
+        return jax.device_get(jitted(*arguments, **static))
 
 
 def run_on(

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
 from jempower.channels import solver
-from jempower.channels.arithmetic import column_sums, dot, safe_log
+from jempower.channels.arithmetic import column_sums, dot, safe_log, tree_sum
 from jempower.channels.envelope import with_gradient
 from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
 
@@ -31,14 +31,24 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, rows: Float[Array, "action outcome"]) -> "Table":
         """Rows are rescaled to sum to 1. Rows of zeros, as padding, stay so."""
-        totals = dot(rows, jnp.ones_like(rows[0]))
+        totals = tree_sum(rows)
         rows = rows / jnp.where(totals > 0, totals, 1)[:, None]
         mean_row = lax.stop_gradient(column_sums(rows) / (totals > 0).sum())
         mean_row = jnp.where(mean_row > 0, mean_row, 1)
-        return cls(rows, mean_row, (rows * safe_log(rows / mean_row)).sum(1))
+        return cls(rows, mean_row, tree_sum(rows * safe_log(rows / mean_row)))
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        return self.from_mean - dot(self.rows, safe_log(dot(weights, self.rows) / self.mean_row))
+        # A mixture that sums to 1 passes its rounding on only to second order, so a plain product
+        # serves for all but the tallest tables.
+        mixture = (
+            dot(weights, self.rows) if len(weights) <= 2048 else tree_sum(self.rows.T * weights)
+        )
+        log_ratios = safe_log(mixture / tree_sum(mixture) / self.mean_row)
+        return self.from_mean - tree_sum(self.rows * log_ratios)
+
+    def guide(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        """The divergences less a constant for each row, faster and with more rounding."""
+        return -dot(self.rows, safe_log(dot(weights, self.rows) / self.mean_row))
 
 
 def _information(rows: Array, weights: Array) -> Array:
@@ -55,7 +65,9 @@ def solve_table(
     fixed, guess, tol = lax.stop_gradient((rows, guess, tol))
     table, active = Table.of(fixed), fixed.any(1)
     start = active.astype(rows.dtype) if guess is None else solver.warm_start(table, guess, active)
-    bounds = solver.blahut_arimoto(table, start, gap=tol, max_iterations=max_iterations)
+    bounds = solver.blahut_arimoto(
+        table, start, gap=tol, guide=table.guide, max_iterations=max_iterations
+    )
     return with_gradient(solver.conclude(bounds, tol), jax.grad(_information), rows)
 
 
@@ -68,7 +80,7 @@ def _checked_capacity(rows: Array, tol: Array, guess: Array | None, limit: Array
     return solver.invalidate(result, ~valid, Status.INVALID_INPUT)
 
 
-def _as_channel(channel: Any) -> AnyArray:
+def as_channel(channel: Any) -> AnyArray:
     rows = checks.as_array(channel, "channel")
     if rows.ndim != 2 or not rows.size:
         raise ValueError(f"channel must have shape [action, outcome], got shape {rows.shape}")
@@ -83,7 +95,7 @@ def _as_channel(channel: Any) -> AnyArray:
     return rows
 
 
-def _as_weights(weights: Any, name: str, count: int) -> AnyArray:
+def as_weights(weights: Any, name: str, count: int) -> AnyArray:
     weights = checks.as_floats(weights, name)
     if weights.shape != (count,):
         raise ValueError(f"{name} must have shape ({count},), got shape {weights.shape}")
@@ -108,14 +120,14 @@ def capacity(
         tol: The error asked for; 1e-5 by default. float32 reaches a few times 1e-6, and
             float64 1e-10.
         start: A distribution over actions to start from, such as a similar channel's.
-        max_iterations: The most evaluations of the channel.
+        max_iterations: The most iterations, each of up to 12 updates.
 
     Returns:
         The capacity lies between `.value` and `.value + .error`, up to rounding, and
         `.distribution` achieves `.value`.
     """
-    rows = _as_channel(channel)
-    guess = None if start is None else _as_weights(start, "start", len(rows))
+    rows = as_channel(channel)
+    guess = None if start is None else as_weights(start, "start", len(rows))
     result = _checked_capacity(
         rows.astype(checks.working_dtype(), copy=False),
         checks.tolerance(tol, DEFAULT_TOL),

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.channels import monte_carlo, planned, plans, solver, traced
 from jempower.channels import mixture as mixtures
+from jempower.channels import monte_carlo, planned, plans, solver, traced
 from jempower.channels.arithmetic import dot, invert_triangular
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan

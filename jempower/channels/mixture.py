@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jempower.channels.arithmetic import at_least, dot, invert_triangular, wrap
 
@@ -177,8 +177,8 @@ def with_own_noise(
     return Mixture(((means - means[0]) / scale).T, factors, (None,) * len(scale), active, roundoff)
 
 
-def first_of_equals(mixture: Mixture, resolution: ArrayLike) -> Bool[Array, " action"]:
-    """Which active rows remain when those in one cell of this width count as one."""
+def first_of_equals(mixture: Mixture, resolution: ArrayLike) -> Int[Array, " action"]:
+    """For each row, the first active one in the same cell of this width; or itself."""
     cells = jnp.floor(mixture.means.T / resolution + 0.5) + 0.0
     if mixture.factors is not None:
         cells = jnp.concatenate([cells, mixture.factors.reshape(len(cells), -1)], axis=1)
@@ -191,5 +191,6 @@ def first_of_equals(mixture: Mixture, resolution: ArrayLike) -> Bool[Array, " ac
     keys = jnp.where(mixture.active, hashed & ~low, ~low) | jnp.arange(len(cells), dtype=jnp.uint32)
     order = (lax.sort(keys, is_stable=False) & low).astype(int)
     cells, active = cells[order], mixture.active[order]
-    repeats = (cells[1:] == cells[:-1]).all(1) & active[:-1]
-    return mixture.active.at[order[1:]].set(active[1:] & ~repeats, unique_indices=True)
+    repeats = (cells[1:] == cells[:-1]).all(1) & active[:-1] & active[1:]
+    leaders = lax.cummax(jnp.arange(len(order)) * jnp.append(False, ~repeats))
+    return jnp.zeros_like(order).at[order].set(order[leaders], unique_indices=True)

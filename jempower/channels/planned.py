@@ -1,8 +1,6 @@
 """Batches of concrete Gaussian channels: the host picks a plan for each, and redoes the misses."""
 
-import contextlib
 import functools
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +13,6 @@ from jempower.channels.problem import Attempt, Hint, Problem, attempt, conclude
 from jempower.results import Result, Status
 
 MAX_ROUNDS = 10
-# Kernels this large spread over the cores by themselves, and threads take turns for their memory.
-LARGE_ENTRIES, SMALL_ENTRIES = 2**24, 2**14
-_large_kernel = threading.Lock()
 
 
 def attempt_members(
@@ -32,7 +27,7 @@ def attempt_members(
     kernel = functools.partial(attempt, tol=tol, plan=plan, thorough=thorough)
     # Neighbouring states have similar channels, but only while their rows stay in place.
     rows = problems.mixture.rows
-    hinted = len(members) > 1 and lanes == 1 and plan.room(rows) == rows
+    hinted = len(members) > 1 and lanes == 1 and plan.room(rows) == rows and problems.policy is None
     blank = Hint(*jnp.zeros((3, rows))) if hinted else None
     return batching.run_on(kernel, problems, members, count, lanes, blank)
 
@@ -54,25 +49,20 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
 
     def run(members: np.ndarray, plan: Plan, thorough: bool) -> None:
         nonlocal attempts
-        entries, padded = plan.entries(rows), np.zeros(batch, np.int32)
+        padded = np.zeros(batch, np.int32)
         padded[: len(members)], solved[members] = members, True
-        lanes = batching.lanes_for(batch, entries)
-        with _large_kernel if entries > LARGE_ENTRIES else contextlib.nullcontext():
-            kernel = batching.compiled(attempt_members, entries <= SMALL_ENTRIES, ("plan", "lanes"))
-            new = kernel(
-                problems, padded, np.int32(len(members)), tol, thorough, plan, lanes
-            )
-            new = jax.device_get(new)
-            new = new._replace(distribution=new.distribution[:, :kept])
-            attempts = attempts or jax.tree.map(
-                lambda x: np.zeros((batch, *x.shape[1:]), x.dtype), new
-            )
-            for whole, part in zip(jax.tree.leaves(attempts), jax.tree.leaves(new), strict=True):
-                whole[members] = part[: len(members)]
+        arguments = problems, padded, np.int32(len(members)), tol, thorough
+        new = batching.call(attempt_members, plan.entries(rows), batch, *arguments, plan=plan)
+        new = new._replace(distribution=new.distribution[:, :kept])
+        attempts = attempts or jax.tree.map(lambda x: np.zeros_like(x[:batch]), new)
+        for whole, part in zip(jax.tree.leaves(attempts), new, strict=True):
+            whole[members] = part[: len(members)]
 
     def results() -> Result:
         nan = np.full((batch, 1 + kept), np.nan, dtype)
-        nothing = Result(nan[:, 0], nan[:, 0], np.full(batch, Status.TOO_LARGE, np.int8), nan[:, 1:])
+        nothing = Result(
+            nan[:, 0], nan[:, 0], np.full(batch, Status.TOO_LARGE, np.int8), nan[:, 1:]
+        )
         if attempts is None:
             return nothing
         found = _conclude_all(problems, attempts, tol)

@@ -170,7 +170,7 @@ def general(count: int, dims: int, separable: bool, tol: float) -> tuple[Plan, .
     if not fitting:
         raise checks.TooLargeError(
             f"{count:,} outcomes are too many to compare in memory under jit "
-f"(about {MOST_POOLED_ROWS:,} fit); "
+            f"(about {MOST_POOLED_ROWS:,} fit); "
             "shorten the horizon, or pass a Plan with rows= if most outcomes are equal"
         )
     return fitting

@@ -120,7 +120,7 @@ class Pool(NamedTuple):
         counts = jnp.diff(jnp.round(ends / ends[-1] * blocks).astype(int), prepend=0)
         sources = jnp.repeat(jnp.arange(mixture.rows), counts, total_repeat_length=blocks)
         sources = jnp.tile(sources.repeat(self.size // (2 * blocks)), 2)
-        z = jnp.asarray(_normal_points(self.size, mixture.dims), self.shares.dtype)
+        z = jnp.asarray(_normal_points(self.size, mixture.dims).astype(self.shares.dtype))
         plain, wide = log_densities(mixture, sources, z, variance)
         densities = jnp.exp(plain)
         times_log = densities * safe_log(densities)

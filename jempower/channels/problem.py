@@ -1,11 +1,11 @@
 """One Gaussian channel, solved by one plan. Everything here is pure."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -33,20 +33,26 @@ class Problem(NamedTuple):
     distinct: Int[Array, ""]  # rows that remain
     merged: Int[Array, ""]  # rows that were dropped
     cover: Cover
+    policy: Float[Array, " action"] | None  # fixed weights, to give their information instead
 
     @classmethod
-    def of(cls, mixture: Mixture, tol: Array, merge: bool = True) -> "Problem":
+    def of(
+        cls, mixture: Mixture, tol: Array, merge: bool = True, policy: Array | None = None
+    ) -> "Problem":
         cell = MERGING * tol / (SENSITIVITY * math.sqrt(mixture.dims))
         if mixture.factors is not None:
             cell *= jnp.diagonal(mixture.factors, axis1=1, axis2=2).min()
-        distinct = first_of_equals(mixture, cell) if merge else mixture.active
-        count = distinct.sum()
+        rows, padded_rows = jnp.arange(mixture.rows), plans.rows_for(mixture.rows)
+        leaders = first_of_equals(mixture, cell) if merge else rows
+        active = mixture.active & (leaders == rows)
+        merged = mixture.active.sum() - active.sum()
+        if policy is not None:
+            policy = jnp.zeros(padded_rows).at[leaders].add(policy * mixture.active)
+            active &= policy[: mixture.rows] > 0
         # The kernels need a row to work on, even if its weight is then set to 0.
-        active = distinct | ((count == 0) & (np.arange(mixture.rows) == 0))
-        padded = dataclasses.replace(mixture, active=active).take(
-            jnp.arange(plans.rows_for(mixture.rows))
-        )
-        return cls(padded, count, mixture.active.sum() - count, Cover.of(mixture, tol))
+        some = active | (~active.any() & (rows == 0))
+        padded = dataclasses.replace(mixture, active=some).take(jnp.arange(padded_rows))
+        return cls(padded, active.sum(), merged, Cover.of(mixture, tol), policy)
 
 
 class Attempt(NamedTuple):
@@ -74,8 +80,13 @@ def fit_rows(mixture: Mixture, rows: int | None) -> tuple[Mixture, Array | None]
     return stored(mixture.take(index)), index
 
 
+def take_weights(weights: Array, index: Array | None) -> Array:
+    """The weights of the rows as `fit_rows` left them."""
+    return weights if index is None else weights.at[index].get(mode="fill", fill_value=0)
+
+
 def prepare(
-    mixture: Mixture, cover: Cover, plan: Plan
+    mixture: Mixture, cover: Cover, plan: Plan, policy: Array | None = None
 ) -> tuple[Lattice | Pool, Array, Array | None]:
     """The plan's integrator, weights to start from, and the overlaps if they are worth having."""
     start, overlap = mixture.active.astype(mixture.means.dtype), None
@@ -84,15 +95,24 @@ def prepare(
         start /= jnp.maximum(dot(overlap, start), 1)  # Even over outcomes, not over actions.
     start /= start.sum()
     if plan.points:
-        return Pool(mixture, plan.points, start), start, overlap
+        return (
+            Pool(mixture, plan.points, start if policy is None else start + policy),
+            start,
+            overlap,
+        )
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
+def _predict(overlap: Array, weights: Array) -> Array:
+    """The divergences, roughly and up to a constant for each row, by one small product."""
+    return -safe_log(dot(overlap, weights))
+
+
 def _follow(hint: Hint, even: Array, overlap: Array) -> tuple[Array, Array]:
-    """Starting weights and a forecast for the solver, from the hint if it is of a similar channel."""
+    """Starting weights and a forecast, from the hint if it is of a similar channel."""
     similar = jnp.abs(even - hint.even).sum() < SIMILAR
     start = jnp.where(similar & (even > 0), 0.85 * hint.weights + 0.15 * even, even)
-    return start, jnp.where(similar, hint.offsets - safe_log(dot(overlap, start)), jnp.nan)
+    return start, jnp.where(similar, hint.offsets + _predict(overlap, start), jnp.nan)
 
 
 def attempt(
@@ -100,22 +120,34 @@ def attempt(
 ) -> tuple[Attempt, Hint | None]:
     """Solve by one plan. `thorough` closes the gap further, to leave more for the integration."""
     mixture, index = fit_rows(problem.mixture, plan.rows)
-    integrator, even, overlap = prepare(mixture, problem.cover, plan)
+    policy = None
+    if problem.policy is not None:
+        policy = take_weights(problem.policy, index)
+        policy = jnp.where(policy.any(), policy / policy.sum(), mixture.active)
+    integrator, even, overlap = prepare(mixture, problem.cover, plan, policy)
     channel = integrator.channel()
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     gap = jnp.maximum(jnp.where(thorough, 0, integrator.room_for_gap(tol)), NARROW_GAP * tol)
-    start, forecast = (even, None) if hint is None or overlap is None else _follow(hint, even, overlap)
-    bounds = solver.blahut_arimoto(
-        channel, start, gap=jnp.where(hopeless, jnp.inf, gap), overlap=overlap, forecast=forecast
+    start, forecast = (
+        (even, None) if hint is None or overlap is None else _follow(hint, even, overlap)
     )
+    if policy is None:
+        gap = jnp.where(hopeless, jnp.inf, gap)
+        guide = None if overlap is None else functools.partial(_predict, overlap)
+        bounds = solver.blahut_arimoto(channel, start, gap=gap, guide=guide, forecast=forecast)
+    else:
+        divergences = jnp.where(mixture.active, channel.divergences(policy), 0)
+        bounds = Bounds(dot(policy, divergences), dot(policy, divergences), policy, divergences)
     weights = bounds.distribution
     if hint is not None and overlap is not None:
-        offsets = bounds.divergences - bounds.lower + safe_log(dot(overlap, weights))
+        offsets = bounds.divergences - bounds.lower - _predict(overlap, weights)
         hint = Hint(jnp.where(hopeless, 0, even), weights, offsets)
     bounds, integration = integrator.refine(channel, bounds)  # type: ignore[arg-type]
     if index is not None:
         weights = jnp.zeros(problem.mixture.rows).at[index].set(weights, mode="drop")
-    return Attempt(bounds.lower, bounds.upper, weights, jnp.where(hopeless, jnp.inf, integration)), hint
+    return Attempt(
+        bounds.lower, bounds.upper, weights, jnp.where(hopeless, jnp.inf, integration)
+    ), hint
 
 
 def conclude(problem: Problem, attempt: Attempt, tol: Array) -> Result:

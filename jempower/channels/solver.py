@@ -5,13 +5,14 @@ mixture of all, sum(p * d) <= capacity <= max(d). The loop stops on the gap betw
 these bounds, so its acceleration decides how soon the answer comes, and never whether it is right.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jempower.channels.arithmetic import at_least, dot, safe_log
+from jempower.channels.arithmetic import at_least, dot, tree_sum
 from jempower.results import AnyArray, Result, Status
 
 MAX_ITERATIONS = 100_000
@@ -67,7 +68,7 @@ def blahut_arimoto(
     start: Float[Array, " action"],
     *,
     gap: ArrayLike,
-    overlap: Float[Array, "action action"] | None = None,
+    guide: Callable[[Array], Array] | None = None,
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
@@ -81,9 +82,9 @@ def blahut_arimoto(
         start: Weights to start from, at any scale. Rows with weight 0 are left out for good,
             which is how padding and merged rows are hidden.
         gap: In nats.
-        overlap: A matrix K such that d moves about as -log(K p) does, with zeros in the columns
-            that are left out. The updates between two looks at the channel then cost one product
-            with K each.
+        guide: A cheap function of the weights that changes about as d does, and by -log(c) when
+            they are scaled by c. It steers the updates between two looks at the channel. Weights
+            that are left out must not affect it. By default it is d itself.
         forecast: A guess at d - sum(p * d) for `start`, to climb by before the first look. NaN if
             there is none.
         max_iterations: The most looks at the bounds.
@@ -92,6 +93,8 @@ def blahut_arimoto(
     """
     active = start > 0
     floor = jnp.finfo(start.dtype).eps ** 2
+
+    steer = guide or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
 
     def climb(search: _Search) -> tuple[Array, Array]:
         # The curvature is at most the squared Hellinger diameter of the rows, and so at most
@@ -106,27 +109,21 @@ def blahut_arimoto(
             weights = -at_least(-at_least(weights * move, floor), -1e4)
             return weights, momenta[index] * velocity + step * ascent
 
-        def ascent_at(weights: Array) -> Array:
-            if overlap is None:
-                return jnp.where(active, channel.divergences(weights) - search.information, 0)
-            return offset - safe_log(dot(overlap, weights))
-
-        if overlap is not None:
-            offset = search.ascent + safe_log(dot(overlap, search.weights))
         position = update(0, search.ascent, search.weights, search.velocity)
         if not accelerate:
             return position
+        offset = search.ascent - steer(search.weights)
         # The weights are not normalised in between: their sum corrects itself like any other mode.
         return lax.fori_loop(
-            1, search.steps, lambda index, at: update(index, ascent_at(at[0]), *at), position
+            1, search.steps, lambda index, at: update(index, offset + steer(at[0]), *at), position
         )
 
     def advance(search: _Search) -> _Search:
         weights, velocity = climb(search)
         velocity, weights = jnp.where(weights > floor, velocity, 0), jnp.where(active, weights, 0)
-        weights /= weights.sum()
+        weights /= tree_sum(weights)
         divergences = jnp.where(active, channel.divergences(weights), 0)
-        information = dot(weights, divergences)
+        information = tree_sum(weights * divergences)
         ascent = jnp.where(active, divergences - information, 0)
 
         old = search.best
@@ -140,10 +137,12 @@ def blahut_arimoto(
         )
         # A drop in value would be the usual sign to restart, but in float32 it fires on rounding.
         uphill = dot(weights * ascent, velocity) >= 0
-        # A prediction that helped neither bound is trusted for half as long. One update needs
-        # none, so a poor overlap matrix cannot prevent convergence.
-        helped = better | (best.upper < old.upper) | (overlap is None)
-        trusted = jnp.where(helped, search.trusted, (search.trusted + 1) // 2)
+        # A guide that helped neither bound is trusted for half as long. The first update needs
+        # none, so a poor guide cannot prevent convergence.
+        helped = better | (best.upper < old.upper)
+        trusted = jnp.where(
+            helped, jnp.minimum(search.trusted + 1, MOST_UPDATES), (search.trusted + 1) // 2
+        )
         age = jnp.where(uphill, search.age + search.steps, 0)
         # The gap falls about as 1 / age^2, which tells how many more updates it needs.
         needed = jnp.maximum((age + 2) * (jnp.sqrt(best.gap / gap) - 1) + 4, 1)
@@ -175,7 +174,9 @@ def blahut_arimoto(
     if forecast is not None:
         known = ~jnp.isnan(forecast[0])
         ascent = jnp.where(known & active, forecast, 0)
-        steps = known * jnp.where(gap > 5e-3, MOST_UPDATES // 2, MOST_UPDATES).astype(none.dtype)
+        steps = known * jnp.where(jnp.greater(gap, 5e-3), MOST_UPDATES // 2, MOST_UPDATES).astype(
+            none.dtype
+        )
     first = _Search(
         best=Bounds(zero - jnp.inf, zero + jnp.inf, zeros, zeros, none),
         weights=start / start.sum(),

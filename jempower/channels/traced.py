@@ -30,7 +30,7 @@ def _slopes(plan: Plan, operand: tuple) -> tuple:
     def information(live: tuple) -> Array:
         whole = dataclasses.replace(mixture, means=live[0], factors=live[1], periods=live[2])
         part, index = problems.fit_rows(whole, plan.rows)
-        p = weights if index is None else weights.at[index].get(mode="fill", fill_value=0)
+        p = problems.take_weights(weights, index)
         integrator = problems.prepare(part, Cover.of(whole, tol), plan)[0]
         return dot(p, jnp.where(part.active, integrator.channel().divergences(p), 0))
 

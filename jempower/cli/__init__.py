@@ -30,7 +30,9 @@ def _options(
 
 @app.command("map")
 def map_(
-    model: Annotated[str, Argument(help="pendulum, acrobot, or FILE.py:NAME.")],
+    model: Annotated[
+        str, Argument(help="pendulum, acrobot, taxi, box, MAZE.txt, gym:ID or FILE.py:NAME.")
+    ],
     grid: Annotated[
         str | None, Option(metavar="N[xM]", help="Points on each axis. Default: 100.")
     ] = None,
@@ -57,7 +59,11 @@ def map_(
     tol: Annotated[float | None, Option(help="The error asked for, in nats.")] = None,
     param: Annotated[
         list[str] | None,
-        Option(metavar="NAME=VALUE", help="A number to build the model with. Repeatable."),
+        Option(metavar="NAME=VALUE", help="A value to build the model with. Repeatable."),
+    ] = None,
+    panel: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help='A panel to draw, like "in the car, bound for G". Repeatable.'),
     ] = None,
     out: Annotated[
         Path | None,
@@ -70,7 +76,9 @@ def map_(
     from jempower.cli import mapping
 
     _set_up_jax(float64)
-    mapping.run(model, grid, axis or [], horizon, hold, noise, tol, param or [], out, bits)
+    mapping.run(
+        mapping.Request(model, grid, axis, horizon, hold, noise, tol, param, panel, out, bits)
+    )
 
 
 def _set_up_jax(float64: bool) -> None:

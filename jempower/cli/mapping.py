@@ -1,66 +1,99 @@
 """`jempower map`."""
 
 import contextlib
+import dataclasses
 import sys
 import time
 import warnings
 from pathlib import Path
 
+import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
 from jempower.cli import models, options
+from jempower.lookahead.empowerment import Model
 from jempower.maps import files
+from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.maps.run import empowerment_map
+from jempower.models.tabular import TabularMDP
 from jempower.results import AccuracyWarning, shortfalls
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The command's arguments, as typed."""
+
+    model: str
+    grid: str | None
+    axis: list[str] | None
+    horizon: int | None
+    hold: int | None
+    noise: str | None
+    tol: float | None
+    param: list[str] | None
+    panel: list[str] | None
+    out: Path | None
+    bits: bool
+
+
+def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:
+    """The model with the options applied, and the grid if it takes one."""
+    layout = model.layout if isinstance(model, TabularMDP) else None
+    for panel in request.panel or ():
+        if layout is None or len(layout.panels) == 1:
+            raise ValueError("--panel does not apply: this model has no panels to choose from")
+        layout.panel_index(panel)
+    if isinstance(model, TabularMDP):
+        for option in "grid", "axis", "hold", "noise":
+            if getattr(request, option) not in (None, []):
+                raise ValueError(f"--{option} is for simulators, and {request.model} is a table")
+        return model, None
+    model = model.replace(
+        hold=model.hold if request.hold is None else request.hold,
+        sensor_std=model.sensor_std if request.noise is None else options.noise(request.noise),
+    )
+    return model, options.grid(model, request.grid, request.axis or [])
+
+
+def _place(result: EmpowermentMap, index: tuple) -> str:
+    if result.grid is not None:
+        return ", ".join(
+            f"{name} {x[i]:.3g}"
+            for (name, x), i in zip(result.grid.axes.items(), index, strict=True)
+        )
+    if result.layout is None:
+        return f"state {result.states[index]}"
+    panel, row, column = result.layout.cells[index]
+    return f"row {row}, column {column}, {result.layout.panels[panel]}".removesuffix(", ")
 
 
 def _summary(result: EmpowermentMap, seconds: float, bits: bool) -> str:
     unit, scale = ("bits", 1 / np.log(2)) if bits else ("nats", 1.0)
     values, settings = result.value * scale, result.settings
-    assert result.grid is not None
     peak = np.unravel_index(np.nanargmax(values), values.shape)
-    place = ", ".join(
-        f"{name} {x[i]:.3g}" for (name, x), i in zip(result.grid.axes.items(), peak, strict=True)
-    )
     return (
         f"{settings['model']}: {' x '.join(map(str, values.shape))} states, "
         f"horizon {settings['horizon']}, {seconds:.1f} s\n"
         f"empowerment: {np.nanmin(values):.4f} to {np.nanmax(values):.4f} {unit}, "
-        f"mean {np.nanmean(values):.4f}, highest at {place}\n"
+        f"mean {np.nanmean(values):.4f}, highest at {_place(result, peak)}\n"
         f"error: at most {np.nanmax(result.error) * scale:.2g} {unit}; "
         f"{result.converged.sum():,} of {values.size:,} states converged"
     )
 
 
-def run(
-    spec: str,
-    counts: str | None,
-    axes: list[str],
-    horizon: int | None,
-    hold: int | None,
-    noise: str | None,
-    tol: float | None,
-    params: list[str],
-    out: Path | None,
-    bits: bool,
-) -> None:
-    settings = options.assignments(params, "--param")
-    model, name = models.load(
-        spec, {k: options.number(v, f"--param {k}") for k, v in settings.items()}
+def run(request: Request) -> None:
+    model, name = models.load(request.model, options.parameters(request.param or []))
+    model, grid = _configure(model, request)
+    horizon = (
+        models.HORIZONS.get(request.model.lower(), 3)
+        if request.horizon is None
+        else request.horizon
     )
-    model = model.replace(
-        name=model.name or name,
-        hold=model.hold if hold is None else hold,
-        sensor_std=model.sensor_std if noise is None else options.noise(noise),
-    )
-    grid = options.grid(model, counts, axes)
-    horizon = models.HORIZONS.get(spec.lower(), 3) if horizon is None else horizon
-    out = out or Path(f"{name}.nc")
+    out = request.out or Path(f"{name}.nc")
     if out.suffix.lower() != ".nc":
         raise ValueError(f"--out must end in .nc, got {str(out)!r}")
-    paths = [out, out.with_suffix(".png")] if len(grid.axes) <= 2 else [out]
+    paths = [out] if grid and len(grid.axes) > 2 else [out, out.with_suffix(".png")]
 
     with contextlib.ExitStack() as stack:
         # Opened first, so that a bad path costs no work. Files are replaced once all are whole.
@@ -68,19 +101,18 @@ def run(
         began = time.perf_counter()
         with warnings.catch_warnings(record=True) as remarks:
             warnings.simplefilter("always", AccuracyWarning)
-            result = empowerment_map(model, grid, horizon, tol=tol)
+            result = empowerment_map(model, grid, horizon, tol=request.tol)
         seconds = time.perf_counter() - began
         if np.isnan(result.value).all():
             raise ValueError("; ".join(shortfalls(result)))
         result.save(data_file)
         if picture_file:
-            figure = Figure(layout="constrained")
-            result.plot(figure.subplots(), bits=bits)
-            figure.savefig(picture_file[0], dpi=130)
+            matplotlib.use("agg")
+            axes = result.plot(bits=request.bits, panels=request.panel)
+            np.ravel(axes)[0].figure.savefig(picture_file[0], dpi=130)
 
-    print(_summary(result, seconds, bits))
-    print(
-        f"wrote {' and '.join(map(str, paths))}{'' if picture_file else ' (a picture needs one or two axes)'}"
-    )
+    print(_summary(result, seconds, request.bits))
+    no_picture = "" if picture_file else " (a picture needs one or two axes)"
+    print(f"wrote {' and '.join(map(str, paths))}{no_picture}")
     for remark in remarks:
         print(f"warning: {remark.message}", file=sys.stderr)

@@ -1,17 +1,28 @@
 """From the command's MODEL argument to a model."""
 
+import functools
 import inspect
+import re
 import runpy
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jempower import systems
 from jempower.cli import errors
 from jempower.lookahead.empowerment import Model
+from jempower.models.tabular import TabularMDP
+from jempower.systems import grids
 
-BUILT_IN = {"pendulum": systems.pendulum, "acrobot": systems.acrobot}
-HORIZONS = {"acrobot": 5}
+BUILT_IN: dict[str, Callable[..., Model]] = {
+    "pendulum": systems.pendulum,
+    "acrobot": systems.acrobot,
+    "taxi": systems.taxi,
+    "box": systems.box_world,
+}
+HORIZONS = {"acrobot": 5, "box": 5}
 
 
 def _from_file(path: Path, name: str) -> Any:
@@ -31,7 +42,8 @@ def _from_file(path: Path, name: str) -> Any:
 def _build(source: Any, params: dict[str, float], name: str) -> Model:
     """Call a function with the parameters, or set them in a model's dict of `params`."""
     if isinstance(source, Model):
-        known = source.params if isinstance(source.params, dict) else {}
+        known = getattr(source, "params", None)
+        known = known if isinstance(known, dict) else {}
     elif callable(source):
         known = dict(inspect.signature(source).parameters)
         if any(p.kind is p.VAR_KEYWORD for p in known.values()):
@@ -59,11 +71,40 @@ def _build(source: Any, params: dict[str, float], name: str) -> Model:
     return model
 
 
+def _from_gymnasium(name: str, params: dict[str, Any]) -> TabularMDP:
+    try:
+        import gymnasium
+    except ImportError:
+        raise ImportError("gym: models need Gymnasium; run pip install gymnasium") from None
+    if ":" in name:  # Gymnasium would import the module before the colon.
+        raise ValueError(f"expected gym:ID, got gym:{name}; load other packages in a FILE.py:NAME")
+    with warnings.catch_warnings(action="ignore"):  # They repeat the error, in colour.
+        return TabularMDP.from_gymnasium(gymnasium.make(name, **params))
+
+
+def _from_drawing(path: Path, params: dict[str, float]) -> Model:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(2 * grids.MAX_CELLS + 1)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as that") from None
+    return _build(functools.partial(systems.grid_world, text), params, str(path)).replace(
+        name=path.stem
+    )
+
+
 def load(spec: str, params: dict[str, float]) -> tuple[Model, str]:
     """The model, and a name for its files."""
+    path, _, name = spec.rpartition(":")
     if spec.lower() in BUILT_IN:
         return _build(BUILT_IN[spec.lower()], params, spec), spec.lower()
-    path, _, name = spec.rpartition(":")
-    if not path.endswith(".py") or not name:
-        raise ValueError(f"unknown model {spec!r}; give {', '.join(BUILT_IN)}, or FILE.py:NAME")
-    return _build(_from_file(Path(path), name), params, name), name
+    if spec.lower().startswith("gym:"):
+        return _from_gymnasium(spec[4:], params), re.sub(r"[^\w.-]", "_", spec[4:])
+    if path.endswith(".py") and name:
+        model = _build(_from_file(Path(path), name), params, name)
+        return model.replace(name=model.name or name), name
+    if spec.lower().endswith(".txt"):
+        return _from_drawing(Path(spec), params), Path(spec).stem
+    raise ValueError(
+        f"unknown model {spec!r}; give {', '.join(BUILT_IN)}, MAZE.txt, gym:ID or FILE.py:NAME"
+    )

@@ -35,6 +35,17 @@ def assignments(texts: list[str], option: str) -> dict[str, str]:
     return found
 
 
+def parameters(texts: list[str]) -> dict[str, float | bool]:
+    """--param options, whose values are numbers, true or false."""
+    switches = {"true": True, "false": False}
+    return {
+        name: switches[text.lower()]
+        if text.lower() in switches
+        else number(text, f"--param {name}")
+        for name, text in assignments(texts, "--param").items()
+    }
+
+
 def noise(text: str) -> float | list[float]:
     values = [number(part, "--noise") for part in text.split(",")]
     return values[0] if len(values) == 1 else values

@@ -79,6 +79,7 @@ def survey(
     horizon: int,
     lanes: int,
     tidy: bool,
+    policy: Float[Array, " sequence"] | None = None,
 ) -> tuple[Problem, Fate]:
     """The problems of the first `count` states. With `tidy`, equal outcomes are always merged."""
 
@@ -86,13 +87,18 @@ def survey(
         mixture, fate = outcomes(model, state, horizon)
         # On a small lattice, finding the equal rows takes longer than solving for them.
         merge = tidy or mixture.dims > 2 or mixture.rows > 128
-        return (Problem.of(mixture, tol, merge), fate), None
+        return (Problem.of(mixture, tol, merge, policy), fate), None
 
     return batching.run_on(one, states, jnp.arange(len(states)), count, lanes)
 
 
 class ContinuousLookahead:
     """A simulator, a horizon and a tolerance, checked and ready for states."""
+
+    ceiling_advice = (
+        "ln(number of distinct outcomes), where the map only counts outcomes: raise sensor_std, "
+        "or add actions"
+    )
 
     def __init__(
         self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None
@@ -118,8 +124,9 @@ class ContinuousLookahead:
     def one(self, state: AnyArray) -> Result:
         """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
         state = state.astype(checks.working_dtype())
-        if not checks.is_traced(self.model, state, self.tol):
-            surveyed = survey(self.model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
+        model = checks.in_working_precision(self.model)
+        if not checks.is_traced(model, state, self.tol):
+            surveyed = survey(model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
                 result = jax.tree.map(lambda x: x[0], self._solve(surveyed, 1, True)[0])
@@ -127,20 +134,63 @@ class ContinuousLookahead:
                 return dataclasses.replace(
                     result, distribution=result.distribution[kept], sequences=self.sequences[kept]
                 )
-        mixture, fate = outcomes(self.model, state, self.horizon)
+        mixture, fate = outcomes(model, state, self.horizon)
         result = _with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
 
-    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
-        """Up to `chunk` concrete states, and the greatest value that each could have had."""
+    def _survey(self, states: np.ndarray, policy: np.ndarray | None = None) -> tuple[Problem, Fate]:
         padded = np.zeros((self.chunk, states.shape[1]), checks.working_dtype())
         padded[: len(states)], padded[len(states) :] = states, states[-1]
         count = np.int32(len(states))
-        surveyed = survey(self.model, padded, count, self.tol, self.horizon, self._lanes, False)
-        return jax.tree.map(lambda x: x[: len(states)], self._solve(surveyed, len(states), weights))
+        return survey(self.model, padded, count, self.tol, self.horizon, self._lanes, False, policy)
 
-    def _solve(self, surveyed: tuple[Problem, Fate], count: int, weights: bool) -> tuple[Result, np.ndarray]:
+    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
+        """Up to `chunk` concrete states, and the greatest value that each could have had."""
+        solved = self._solve(self._survey(states), len(states), weights)
+        result, ceilings = jax.tree.map(lambda x: x[: len(states)], solved)
+        return result if weights else dataclasses.replace(result, distribution=None), ceilings
+
+    def information(self, states: np.ndarray, policy: np.ndarray) -> Result:
+        """Mutual information under chances for each action at every step, or for each sequence."""
+        if len(policy) < self.count:
+            policy = policy[self.sequences].prod(1)
+        problems, fates = self._survey(states, policy)
+        found = planned.solve(problems, len(states), self.tol, self.plan, 0)
+        # Whether a sequence fails is seen for certain, and the survivors' channel tells the rest.
+        alive = np.clip(np.asarray(problems.policy).sum(1), 0, 1) if self.model.terminal else 1.0
+        chances = np.maximum(np.array([alive, 1 - alive], float), 1e-300)
+        value = alive * found.value - (chances * np.log(chances)).sum(0)
+        status = np.where(np.asarray(fates.status) == Status.CONVERGED, found.status, fates.status)
+        value, error = np.where(
+            np.asarray(fates.status) == Status.CONVERGED, [value, found.error], np.nan
+        )
+        return Result(*(x[: len(states)] for x in (value, error, status)))
+
+    def first_action_classes(self, state: np.ndarray, within: float) -> np.ndarray:
+        """Equal labels for first actions whose outcomes are `within` so many deviations."""
+        mixture, fate = jax.device_get(outcomes(self.model, state.astype(float), self.horizon))
+        if fate.status != Status.CONVERGED:
+            raise ValueError(Status(int(fate.status)).message)
+        actions = len(self.model.actions)
+        means, alive = (
+            mixture.means.reshape(mixture.dims, actions, -1),
+            mixture.active.reshape(actions, -1),
+        )
+        labels = np.full(actions, -1)
+        while (labels < 0).any():
+            leader = np.argmax(labels < 0)
+            squares = sum(
+                np.asarray(mixture.along(k, x - x[leader])) ** 2 for k, x in enumerate(means)
+            )
+            labels[(labels < 0) & ((squares <= within**2) & (alive == alive[leader])).all(1)] = (
+                leader
+            )
+        return labels
+
+    def _solve(
+        self, surveyed: tuple[Problem, Fate], count: int, weights: bool
+    ) -> tuple[Result, np.ndarray]:
         problems, fates = surveyed
         results = planned.solve(problems, count, self.tol, self.plan, self.count * weights)
         ceilings = np.log(

@@ -8,18 +8,39 @@ from jaxtyping import ArrayLike
 from jempower import checks
 from jempower.channels.plans import Plan
 from jempower.lookahead.continuous import ContinuousLookahead
+from jempower.lookahead.tabular import TabularLookahead
 from jempower.models.simulator import Simulator
-from jempower.results import Result, Status, shortfalls, warn_once
+from jempower.models.tabular import TabularMDP
+from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
 
-Model = Simulator
+Model = Simulator | TabularMDP
+Lookahead = ContinuousLookahead | TabularLookahead
 
 
 def require_model(model: Any) -> None:
     if not isinstance(model, Model):
         hint = "; call it first" if callable(model) else ""
-        raise TypeError(
-            f"model must be a jempower model, such as a Simulator, got {model!r:.60}{hint}"
-        )
+        raise TypeError(f"model must be a Simulator or a TabularMDP, got {model!r:.60}{hint}")
+
+
+def lookahead_for(
+    model: Model, state_shape: tuple[int, ...], horizon: int, tol: Any, plan: Plan | None
+) -> Lookahead:
+    """What solves this kind of model."""
+    horizon = checks.whole_number(horizon, "horizon")
+    if isinstance(model, Simulator):
+        return ContinuousLookahead(model, state_shape[0], horizon, tol, plan)
+    if plan is not None:
+        raise ValueError("a plan is for Gaussian outcomes; a TabularMDP takes none")
+    return TabularLookahead(model, horizon, tol)
+
+
+def one_state(model: Model, state: Any) -> AnyArray:
+    require_model(model)
+    state = model.as_states(state, "state")
+    if state.ndim != model.state_ndim:
+        raise ValueError(f"state must be one state, got shape {state.shape}; use empowerment_map")
+    return state
 
 
 def refuse_if_too_large(status: np.ndarray, horizon: int) -> None:
@@ -41,23 +62,20 @@ def empowerment(
     Pure: it works under jit, vmap and grad. There, a bad state gives NaN and a status.
 
     Args:
-        model: A `Simulator`.
-        state: One state. For many, use `empowerment_map`.
+        model: A `Simulator` or a `TabularMDP`.
+        state: One state: a vector, or for a table an integer. For many, use `empowerment_map`.
         horizon: The number of actions in a sequence.
-        tol: The error asked for. By default 1e-3 for one or two observed dimensions, and 5e-3
-            for more.
-        plan: How to integrate. By default it is chosen to meet `tol`.
+        tol: The error asked for. By default 1e-5 for tables, 1e-3 for one or two observed
+            dimensions, and 5e-3 for more.
+        plan: How to integrate a simulator's outcomes. By default it is chosen to meet `tol`.
 
     Returns:
         `.sequences[i]` lists the action indices that have weight `.distribution[i]`. Of several
-        sequences with one outcome, only one is listed; under jit the others have weight 0.
+        sequences with one outcome, only one is listed. Under jit all are, and they may share
+        the weight.
     """
-    require_model(model)
-    horizon = checks.whole_number(horizon, "horizon")
-    state = model.as_states(state, "state")
-    if state.ndim != 1:
-        raise ValueError(f"state must be one state, got shape {state.shape}; use empowerment_map")
-    result = ContinuousLookahead(model, len(state), horizon, tol, plan).one(state)
+    state = one_state(model, state)
+    result = lookahead_for(model, state.shape, horizon, tol, plan).one(state)
     if not checks.is_traced(result):
         refuse_if_too_large(result.status, horizon)
         warn_once(shortfalls(result))

@@ -22,7 +22,13 @@ class Node(NamedTuple):
     failed: Bool[Array, "*sequence"]
 
 
-def count_sequences(actions: int, horizon: int, dims: int = 1) -> int:
+def count_sequences(
+    actions: int,
+    horizon: int,
+    dims: int = 1,
+    *,
+    way_out: str = "and look further with hold= or fewer actions",
+) -> int:
     """actions^horizon, or a refusal if they cannot all be held."""
     limit = min(MAX_SEQUENCES, MAX_TREE_ENTRIES // dims)
     if horizon * math.log(actions) > math.log(limit) + 1e-9:
@@ -31,7 +37,7 @@ def count_sequences(actions: int, horizon: int, dims: int = 1) -> int:
         raise checks.TooLargeError(
             f"horizon {horizon} with {actions} actions makes {count} action sequences, and at most "
             f"{limit:,} fit in memory. Use a horizon of at most "
-            f"{int(math.log(limit, actions) + 1e-9)}, and look further with hold= or fewer actions"
+            f"{int(math.log(limit, actions) + 1e-9)}, {way_out}"
         )
     return actions**horizon
 

@@ -13,6 +13,7 @@ import xarray as xr
 
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
+from jempower.models.layout import Layout
 from jempower.results import Status
 
 FORMAT, FORMAT_VERSION = "jempower map", 1
@@ -55,10 +56,13 @@ def to_dataset(result: EmpowermentMap) -> xr.Dataset:
         "flag_meanings": " ".join(status.name for status in Status),
     }
     variables: dict[str, tuple] = {
-        "value": (dims, result.value, {"long_name": "empowerment", "units": "nats"}),
+        "value": (dims, result.value, {"long_name": settings["quantity"], "units": "nats"}),
         "error": (dims, result.error, {"long_name": "numerical error", "units": "nats"}),
         "status": (dims, result.status, flags),
     }
+    if result.layout is not None:
+        coords["cells"] = ((*dims, "panel_row_column"), result.layout.cells)
+        attrs["layout"] = json.dumps({k: v for k, v in vars(result.layout).items() if k != "cells"})
     if result.distribution is not None:
         variables["distribution"] = ((*dims, "sequence"), result.distribution)
         sequence_dims = (*dims, "sequence", "step")[-result.sequences.ndim :]
@@ -97,4 +101,9 @@ def load_map(path: str | os.PathLike) -> EmpowermentMap:
         raise ValueError(f"{path} is not a whole jempower map: it lacks {', '.join(missing)}")
     names = "value", "error", "status", "states", "distribution", "sequences"
     arrays = {name: data[name].values if name in data else None for name in names}
-    return EmpowermentMap(**arrays, grid=grid, settings_json=data.attrs["settings"])
+    layout = None
+    if "layout" in data.attrs:
+        parts = json.loads(data.attrs["layout"])
+        parts["fences"] = map(tuple, parts["fences"])
+        layout = Layout(data["cells"].values, **{key: tuple(part) for key, part in parts.items()})
+    return EmpowermentMap(**arrays, grid=grid, layout=layout, settings_json=data.attrs["settings"])

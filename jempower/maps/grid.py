@@ -90,7 +90,7 @@ class Grid:
         if missing := [name for name, span in spans.items() if span is None]:
             raise ValueError(
                 f"no range is known for {', '.join(missing)}: "
-"give those axes, or give the model region="
+                "give those axes, or give the model region="
             )
         ranges = [
             name for name, span in spans.items() if isinstance(span, tuple) and len(span) == 2
@@ -136,9 +136,9 @@ class Grid:
             )
         return model.names
 
-    def states(self, names: tuple[str, ...], start: int, stop: int) -> np.ndarray:
-        """[state, dim]: a stretch of the grid in row-major order, with these columns."""
-        indices = np.unravel_index(np.arange(start, stop), self.shape)
+    def states(self, names: tuple[str, ...], flat: np.ndarray) -> np.ndarray:
+        """[state, dim]: the states at these row-major positions, with these columns."""
+        indices = np.unravel_index(flat, self.shape)
         columns = {
             name: values[i] for (name, values), i in zip(self.axes.items(), indices, strict=True)
         }

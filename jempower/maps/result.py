@@ -13,11 +13,11 @@ from jaxtyping import Array
 
 from jempower import checks
 from jempower.maps.grid import Grid
+from jempower.models.layout import Layout
 from jempower.results import AnyArray, Estimate
 
 if TYPE_CHECKING:
     import xarray
-    from matplotlib.axes import Axes
 
 
 def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Array, Array, Array]:
@@ -49,12 +49,15 @@ class EmpowermentMap(Estimate):
     Attributes:
         grid: The `Grid`, if the map was made on one.
         states: Otherwise, the states.
+        layout: For a table that has one, where those states are drawn.
         distribution: On request, [..., sequence]: the best weights at each state.
-        sequences: On request, [sequence, step]: the action indices that they belong to.
+        sequences: On request, [sequence, step]: the action indices that they belong to. For a
+            table each state has its own: [..., sequence, step], padded with weights of 0.
     """
 
     grid: Grid | None
     states: AnyArray
+    layout: Layout | None
     distribution: AnyArray
     sequences: AnyArray
     settings_json: str = eqx.field(static=True)
@@ -92,7 +95,8 @@ class EmpowermentMap(Estimate):
             raise ValueError("only a map that was made on a Grid can be interpolated")
         if outside not in ("nan", "nearest"):
             raise ValueError(f"outside must be 'nan' or 'nearest', got {outside!r}")
-        axes, periods = self.grid.axes, self.settings["periods"]
+        grid, values = checks.in_working_precision((self.grid, self.value))
+        axes, periods = grid.axes, self.settings["periods"]
         points = jnp.asarray(checks.as_floats(points, "points"))
         if points.shape[-1:] != (len(axes),):
             raise ValueError(
@@ -100,12 +104,12 @@ class EmpowermentMap(Estimate):
             )
         belows, aboves, shares, insides = zip(
             *(
-                _bracket(points[..., k], jnp.asarray(values), periods.get(name))
-                for k, (name, values) in enumerate(axes.items())
+                _bracket(points[..., k], jnp.asarray(ticks), periods.get(name))
+                for k, (name, ticks) in enumerate(axes.items())
             ),
             strict=True,
         )
-        table, total = jnp.asarray(self.value), jnp.zeros(points.shape[:-1])
+        table, total = jnp.asarray(values), jnp.zeros(points.shape[:-1])
         for corner in itertools.product((False, True), repeat=len(axes)):
             weight = math.prod(s if up else 1 - s for s, up in zip(shares, corner, strict=True))
             value = table[
@@ -128,8 +132,8 @@ class EmpowermentMap(Estimate):
 
         files.save_map(self, path)
 
-    def plot(self, ax: "Axes | None" = None, *, bits: bool = False) -> "Axes":
-        """Draw the map, in nats or bits, and return the matplotlib axes."""
+    def plot(self, ax: Any = None, *, bits: bool = False, panels: Any = None) -> Any:
+        """Draw the map, and return the matplotlib axes. See `jempower.plot.empowerment_map`."""
         from jempower import plot
 
-        return plot.empowerment_map(self, ax, bits=bits)
+        return plot.empowerment_map(self, ax, bits=bits, panels=panels)

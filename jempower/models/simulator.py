@@ -1,7 +1,7 @@
 """Continuous systems given by a JAX step function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -85,6 +85,8 @@ class Simulator(eqx.Module):
         name: The title of its maps.
     """
 
+    state_ndim: ClassVar[int] = 1
+
     dynamics: _Function
     actions: AnyArray
     sensor_std: AnyArray
@@ -163,6 +165,10 @@ class Simulator(eqx.Module):
         return next(iter(self._state_sizes().values()), None)
 
     @property
+    def num_actions(self) -> int:
+        return len(self.actions)
+
+    @property
     def observed_periods(self) -> Periods:
         return (self.periods if self.sensor is None else self.sensor_periods) or ()
 
@@ -174,7 +180,7 @@ class Simulator(eqx.Module):
     def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """The state one step later. `action` is an entry of `actions`, not its index."""
         state = jnp.asarray(state, float)
-        extra = () if self.params is None else (self.params,)
+        extra = () if self.params is None else (checks.in_working_precision(self.params),)
         after = self.dynamics(state, jnp.asarray(action), *extra)
         if after.shape != state.shape:
             raise ValueError(

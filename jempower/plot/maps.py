@@ -1,62 +1,93 @@
-"""Pictures of empowerment maps."""
+"""Pictures of maps."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
 
 from jempower.maps.result import EmpowermentMap
+from jempower.plot.cells import draw_panels
+from jempower.plot.style import COLOURS, LITERAL
 
-# Users' names and units are shown as typed: a $ starts no formula.
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-COLOURS = matplotlib.colormaps["viridis"].with_extremes(bad="lightgrey")
+PANELS_IN_A_ROW = 4
 
 
-def new_axes() -> Axes:
+def _new_axes(count: int) -> list[Axes]:
     from matplotlib import pyplot  # Late, since it picks a window system.
 
-    return pyplot.subplots(layout="constrained")[1]
+    columns = min(count, PANELS_IN_A_ROW)
+    rows = math.ceil(count / columns)
+    size = None if count == 1 else (4 * columns + 1, 4.2 * rows)
+    figure = pyplot.figure(figsize=size, layout="constrained")
+    return [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
 
 
-def in_units(result: EmpowermentMap, bits: bool) -> tuple[np.ndarray, str]:
-    """The values, and a label for them."""
-    label = f"{result.settings['horizon']}-step empowerment ({'bits' if bits else 'nats'})"
-    return result.value / (math.log(2) if bits else 1), label
-
-
-def add_colour_bar(ax: Axes, image: ScalarMappable, label: str) -> None:
-    ax.figure.colorbar(image, ax=ax, label=label)
-
-
-def empowerment_map(result: EmpowermentMap, ax: Axes | None = None, *, bits: bool = False) -> Axes:
-    """A curve for a grid with one axis, and a heat map for one with two.
-
-    States without a value are grey, and the title counts all that missed their tolerance.
-    """
-    grid = result.grid
-    if grid is None or len(grid.axes) > 2:
-        raise ValueError(
-            "only a map on a Grid with one or two axes can be drawn; hold the other dimensions "
-            "at a number, or slice the dataset that .to_xarray() gives"
-        )
-    ax = ax or new_axes()
-    values, label = in_units(result, bits)
-    units = result.settings["units"]
-    names = [f"{name} ({units[name]})" if name in units else name for name in grid.axes]
+def _draw_grid(ax: Axes, result: EmpowermentMap, values: np.ndarray, label: str) -> None:
+    assert result.grid is not None
+    axes, units = result.grid.axes, result.settings["units"]
+    names = [f"{name} ({units[name]})" if name in units else name for name in axes]
     if len(names) == 1:
-        ax.plot(*grid.axes.values(), values)
+        ax.plot(*axes.values(), values)
         names.append(label)
     else:
-        x, y = grid.axes.values()
-        mesh = ax.pcolormesh(x, y, values.T, shading="nearest", cmap=COLOURS, rasterized=True)
-        add_colour_bar(ax, mesh, label)
+        mesh = ax.pcolormesh(
+            *axes.values(), values.T, shading="nearest", cmap=COLOURS, rasterized=True
+        )
+        ax.figure.colorbar(mesh, ax=ax, label=label)
     ax.set_xlabel(names[0], **LITERAL)
     ax.set_ylabel(names[1], **LITERAL)
-    title = [result.settings["model"], *(f"{name} = {x:g}" for name, x in grid.fixed.items())]
-    if missed := np.sum(~result.converged):
-        title.append(f"{missed:,} states not converged")
-    ax.set_title(", ".join(filter(None, title)), **LITERAL)
-    return ax
+
+
+def empowerment_map(
+    result: EmpowermentMap,
+    ax: Any = None,
+    *,
+    bits: bool = False,
+    panels: Sequence[str] | str | None = None,
+) -> Any:
+    """Draw a map, and return its axes: a list of them if there are several panels.
+
+    A simulator's grid with one axis gives a curve, and one with two a heat map. A table is drawn
+    on its layout, or else against the state's number. States without a value are grey, and the
+    title counts all that missed their tolerance.
+
+    Args:
+        ax: The axes to draw on, one for each panel.
+        bits: Whether to show bits rather than nats.
+        panels: For a table whose layout has several, the names of those to draw.
+    """
+    grid, layout, settings = result.grid, result.layout, result.settings
+    if "num_states" not in settings and (grid is None or len(grid.axes) > 2):
+        raise ValueError(
+            "a simulator's map can be drawn only on a Grid with one or two axes; hold the other "
+            "dimensions at a number, or slice the dataset that .to_xarray() gives"
+        )
+    if layout is None and panels:
+        raise ValueError("this map has no panels to choose from")
+    names = (
+        [panels]
+        if isinstance(panels, str)
+        else list(panels or (layout.featured if layout else [""]))
+    )
+    names = [layout.panels[layout.panel_index(name)] for name in names] if layout else names
+    axes = _new_axes(len(names)) if ax is None else list(np.ravel(ax))
+    if len(axes) != len(names):
+        raise ValueError(f"expected one axes for each of the panels {names}, got {len(axes)}")
+
+    values = result.value / (math.log(2) if bits else 1)
+    label = f"{settings['horizon']}-step {settings['quantity']} ({'bits' if bits else 'nats'})"
+    if grid is not None:
+        _draw_grid(axes[0], result, values, label)
+        names = [", ".join(f"{name} = {x:g}" for name, x in grid.fixed.items())]
+    elif layout is not None:
+        axes[0].figure.colorbar(draw_panels(axes, layout, values, names), ax=axes, label=label)
+    else:
+        axes[0].plot(result.states.ravel(), values.ravel(), ".")
+        axes[0].set(xlabel="state", ylabel=label)
+    missed = np.sum(~result.converged)
+    for each, name in zip(axes, names, strict=True):
+        title = [settings["model"], name, f"{missed:,} states not converged" if missed else ""]
+        each.set_title(", ".join(filter(None, title)), **LITERAL)
+    return axes[0] if len(axes) == 1 else axes

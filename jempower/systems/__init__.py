@@ -1,6 +1,7 @@
 """Ready-made models."""
 
 from jempower.systems.acrobot import acrobot
+from jempower.systems.grids import box_world, grid_world, taxi
 from jempower.systems.pendulum import pendulum
 
-__all__ = ["acrobot", "pendulum"]
+__all__ = ["acrobot", "box_world", "grid_world", "pendulum", "taxi"]

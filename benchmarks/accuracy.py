@@ -1,14 +1,12 @@
 """How often an independent float64 answer lies within `.error`, on seeded random problems.
 
-python benchmarks/coverage.py [first seed] [count]
+python benchmarks/accuracy.py [first seed] [count]
 """
 
 import sys
 
 import numpy as np
-from common import machine
-from problems import random_mixture
-from reference import gaussian_capacity
+from common import machine, problems, reference
 
 import jempower as jem
 
@@ -17,9 +15,9 @@ if __name__ == "__main__":
     print(machine())
     table = []
     for seed in range(first, first + count):
-        means, covariances = random_mixture(seed, most_rows=96)
+        means, covariances = problems.random_mixture(seed, most_rows=96)
         result = jem.gaussian_mixture_capacity(means, covariances)
-        miss = abs(result.value - gaussian_capacity(means, covariances, points=2**18))
+        miss = abs(result.value - reference.gaussian_capacity(means, covariances, points=2**18))
         table.append((means.shape[1], miss <= result.error, result.converged, miss))
         if miss > result.error:
             print(f"seed {seed}, shape {means.shape}: {result} is off by {miss:.2g}", flush=True)

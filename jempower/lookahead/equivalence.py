@@ -1,0 +1,33 @@
+"""Actions that make no difference to each other."""
+
+from typing import Any
+
+import numpy as np
+
+from jempower import checks
+from jempower.lookahead.empowerment import Model, lookahead_for, one_state
+from jempower.lookahead.tabular import TabularLookahead
+
+
+def equivalent_actions(
+    model: Model, state: Any, horizon: int = 1, *, within: float = 0.01
+) -> list[list[int]]:
+    """The action indices, grouped by what is seen `horizon` steps after taking them at a state.
+
+    Two actions share a group if, whatever actions follow, the observation at the horizon has the
+    same distribution after either. Groups are in order of their first action.
+
+    Args:
+        within: For a simulator, how far an outcome may lie from that of its group's first action,
+            in units of `sensor_std`.
+    """
+    state = one_state(model, state)
+    if checks.is_traced(model, state):
+        raise TypeError("equivalent_actions gives lists of varying length, and cannot be traced")
+    within = float(checks.scalars({"within": within}, {})["within"])
+    lookahead = lookahead_for(model, state.shape, horizon, None, None)
+    if isinstance(lookahead, TabularLookahead):
+        labels = lookahead.first_action_classes(state)
+    else:
+        labels = lookahead.first_action_classes(state, within)
+    return [np.flatnonzero(labels == label).tolist() for label in dict.fromkeys(labels.tolist())]

@@ -1,0 +1,115 @@
+"""Empowerment of tables: by counting, by merged sequences, or with fixed shapes under jit."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jempower import checks
+from jempower.channels import discrete, stacked
+from jempower.lookahead import reach, tree, unmerged
+from jempower.lookahead.merging import Merger
+from jempower.models.tabular import TabularMDP
+from jempower.results import AnyArray, Result
+
+
+def join(parts: list[Result]) -> Result:
+    """Results for consecutive states as one. Shorter lists of sequences get weights of 0."""
+    if parts[0].distribution is not None:
+        most = max(part.distribution.shape[1] for part in parts)
+
+        def widen(part: Result) -> Result:
+            padding = (0, 0), (0, most - part.distribution.shape[1])
+            weights, sequences = np.pad(part.distribution, padding), part.sequences
+            sequences = None if sequences is None else np.pad(sequences, (*padding, (0, 0)), "edge")
+            return dataclasses.replace(part, distribution=weights, sequences=sequences)
+
+        parts = list(map(widen, parts))
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+
+class TabularLookahead:
+    """A table, a horizon and a tolerance, checked and ready for states."""
+
+    ceiling_advice = (
+        "ln(number of sequences), where every sequence is told apart: raise the horizon"
+    )
+    chunk = 1024
+    sequences = None  # Each state has its own.
+
+    def __init__(self, model: TabularMDP, horizon: int, tol: Any) -> None:
+        self.model, self.horizon = model, horizon
+        self.tol = checks.tolerance(tol, discrete.DEFAULT_TOL)
+        self.deterministic = model.transitions.width == 1 and (
+            model.sensor is None or model.sensor.width == 1
+        )
+
+    @functools.cached_property
+    def _merger(self) -> Merger:
+        return Merger(self.model, self.horizon)
+
+    @functools.cached_property
+    def _graphs(self) -> tuple[Any, Any]:
+        sensor = self.model.sensor
+        return self.model.transitions.pattern(self.model.num_actions), sensor and sensor.pattern()
+
+    def one(self, state: AnyArray) -> Result:
+        """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
+        if checks.is_traced(self.model, state, self.tol):
+            result = unmerged.solve(self.model, state, self.tol, self.horizon)
+            sequences = tree.sequences(self.model.num_actions, self.horizon)
+            return dataclasses.replace(result, sequences=jnp.asarray(sequences))
+        with jax.core.eval_context():  # Nothing depends on a trace that may be under way.
+            return jax.tree.map(lambda x: x[0], next(self._merged(state[None], weights=True)))
+
+    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
+        """Concrete states, and the greatest value that each could have had."""
+        if self.deterministic and not weights:
+            graph, sensor = self._graphs
+            result = stacked.exact(
+                np.log(reach.count_reached(graph, states, self.horizon, sensor)), self.tol
+            )
+        else:
+            result = join(list(self._merged(states, weights)))
+        return result, np.full(len(states), self.horizon * math.log(self.model.num_actions))
+
+    def _merged(self, states: np.ndarray, weights: bool) -> Iterator[Result]:
+        for frontier in self._merger.expand(states, history=weights):
+            stack = stacked.Stack(frontier.matrix, frontier.starts)
+            result = stack.capacities(self.tol)
+            if not weights:
+                yield dataclasses.replace(result, distribution=None)
+                continue
+            places, heights = np.arange(stack.heights.max()), stack.heights[:, None]
+            rows = stack.starts[:-1, None] + np.minimum(places, heights - 1)
+            yield dataclasses.replace(
+                result,
+                distribution=result.distribution[rows] * (places < heights),
+                sequences=self._merger.sequences(frontier)[rows],
+            )
+
+    def information(self, states: np.ndarray, policy: np.ndarray) -> Result:
+        """Mutual information under chances for each action at every step, or for each sequence."""
+        values = []
+        if len(policy) == self.model.num_actions:
+            for frontier in self._merger.expand(states, history=False, policy=policy):
+                values.append(
+                    stacked.Stack(frontier.matrix, frontier.starts).information(frontier.masses)
+                )
+        else:
+            for state in states:
+                frontier = next(self._merger.expand(state[None], history=True))
+                masses = np.bincount(self._merger.rows_of_sequences(frontier), policy)
+                values.append(stacked.Stack(frontier.matrix, frontier.starts).information(masses))
+        return stacked.exact(np.concatenate(values), self.tol)
+
+    def first_action_classes(self, state: np.ndarray) -> np.ndarray:
+        """Equal labels for first actions whose outcomes are equal under every continuation."""
+        return self._merger.first_action_classes(
+            next(self._merger.expand(state[None], history=True))
+        )

@@ -1,0 +1,86 @@
+"""A table's channel with fixed shapes, for a traced state or table. Every sequence is a row."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jempower import checks
+from jempower.channels import solver
+from jempower.channels.arithmetic import dot
+from jempower.channels.discrete import solve_table
+from jempower.lookahead import reach, tree
+from jempower.models.sparse import SparseRows
+from jempower.models.tabular import TabularMDP
+from jempower.results import AnyArray, Result, Status
+
+MAX_ENTRIES = 2**26
+
+
+def _steps(model: TabularMDP, horizon: int) -> list[tuple[SparseRows, int]]:
+    sensing = [] if model.sensor is None else [(model.sensor, 1)]
+    return [(model.transitions, model.num_actions)] * horizon + sensing
+
+
+def _widths(model: TabularMDP, state: AnyArray, horizon: int) -> tuple[int, ...]:
+    """Room for the states after each step, and for the observations."""
+    table, widths = model.transitions, [1]
+    known = not checks.is_traced(table.offsets, table.columns) and model.fanout < model.num_states
+    graph = table.pattern(model.num_actions) if known else None
+    sources = np.arange(model.num_states) if checks.is_traced(state) else state[None]
+    for steps in range(1, horizon + 1):
+        bound = min(widths[-1] * model.fanout, model.num_states)
+        widths.append(
+            int(reach.count_reached(graph, sources, steps).max()) if known and steps > 1 else bound
+        )
+    if model.sensor is not None:
+        widths.append(min(widths[-1] * model.sensor.width, model.sensor.outcomes))
+    return tuple(widths[1:])
+
+
+@functools.partial(jax.jit, static_argnames=("horizon", "widths"))
+def _solve(
+    model: TabularMDP, state: Int[Array, ""], tol: Array, horizon: int, widths: tuple[int, ...]
+) -> Result:
+    valid = (state >= 0) & (state < model.num_states) & (tol > 0)
+    support, rows = jnp.where(valid, state, 0).astype(int)[None], jnp.ones((1, 1))
+    for (table, actions), width in zip(_steps(model, horizon), widths, strict=True):
+        columns, values = table.gather(support[:, None] * actions + jnp.arange(actions))
+        inside = (columns >= 0) & (columns < table.outcomes)
+        sound = (checks.are_distributions(values) & (inside | (values == 0)).all(-1)).all(1)
+        valid &= (sound | ~rows.any(0)).all()  # Only the states that can be reached matter.
+        values = jnp.where(sound[:, None, None], values, 0)
+        values /= jnp.where(sound[:, None, None], values.sum(-1, keepdims=True), 1)
+        columns = jnp.where(inside, columns, 0)
+        if width == table.outcomes:
+            support = jnp.arange(width)
+        else:
+            support, columns = jnp.unique(columns, return_inverse=True, size=width)
+        here, action = np.ogrid[: len(values), :actions]
+        local = jnp.zeros((len(values), actions, width))
+        local = local.at[here[..., None], action[..., None], columns.reshape(values.shape)].add(
+            values
+        )
+        rows = dot(rows, local.reshape(len(values), -1)).reshape(-1, width)
+    result = solve_table(jnp.where(valid, rows, 1), tol)
+    return solver.invalidate(result, ~valid, Status.INVALID_INPUT)
+
+
+def solve(model: TabularMDP, state: AnyArray, tol: AnyArray, horizon: int) -> Result:
+    """The capacity, on the states that can be reached. Pure and differentiable."""
+    count = tree.count_sequences(
+        model.num_actions,
+        horizon,
+        way_out="or call it outside jit, where equal sequences are merged",
+    )
+    widths = _widths(model, state, horizon)
+    entries = max(count, model.num_actions * max(widths)) * max(widths)
+    if entries > MAX_ENTRIES:
+        raise checks.TooLargeError(
+            f"under jit, horizon {horizon} needs arrays of {entries:.2g} numbers, and the limit is "
+            f"{MAX_ENTRIES:.2g}. Shorten it, close over the model rather than pass it as an "
+            "argument, or look values up in a map"
+        )
+    return _solve(checks.in_working_precision(model), state, tol, horizon, widths)
