@@ -50,7 +50,9 @@ def baseline(model, states, horizon):
 
 def exact(model, states, horizon):
     with jax.enable_x64():
-        leaves = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).state))(states)
+        leaves = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).leaves.state))(
+            states
+        )
     noise = np.eye(states.shape[1]) * model.sensor_std**2
     return np.array(
         [reference.gaussian_capacity(x, noise, model.periods) for x in np.asarray(leaves)]

@@ -45,14 +45,16 @@ def test_tree_matches_a_loop_and_simulates_each_prefix_once():
         return jnp.sin(state) + action
 
     actions = np.array([[0.0, 1.0], [0.5, -1.0], [2.0, 0.0]])
-    leaves = tree.expand(jem.Simulator(step, actions, sensor_std=1, hold=2), jnp.ones(2), 3).state
+    leaves = tree.expand(
+        jem.Simulator(step, actions, sensor_std=1, hold=2), jnp.ones(2), 3
+    ).leaves.state
     for leaf, sequence in zip(np.asarray(leaves), tree.sequences(3, 3), strict=True):
         state = np.ones(2)
         for action in actions[sequence.repeat(2)]:
             state = np.sin(state) + action
         assert leaf == pytest.approx(state, abs=1e-5)
     jax.effects_barrier()
-    assert len(calls) == 2 * (3 + 9 + 27)
+    assert len(calls) == 2 * (3 + 9 + 27 + 3 * 4)  # Four more paths measure the rounding.
 
 
 @pytest.mark.parametrize("std", [0.1, 0.7, 2.0, 50.0])
@@ -108,6 +110,26 @@ def test_divergence_gives_nan_and_a_status_unless_it_is_terminal():
     assert (result.status, result.converged) == (jem.Status.DIVERGED, False)
     guarded = model.replace(terminal=lambda s: jnp.isnan(s[0]))
     assert jem.empowerment(guarded, [0.5], horizon=1).value == pytest.approx(math.log(2))
+
+
+def test_chaos_that_amplifies_rounding_shows_in_the_error():
+    def logistic(state, action):
+        return (3.95 + action) * state * (1 - state)
+
+    model = jem.Simulator(logistic, [-0.01, 0, 0.01], sensor_std=0.02, hold=20)
+    states = np.linspace(0.1, 0.4, 20)[:, None]
+    with pytest.warns(jem.AccuracyWarning, match="float64"):
+        single = jem.empowerment_map(model, states, 2)
+    with jax.enable_x64():
+        double = jem.empowerment_map(model, states, 2)
+    assert abs(single.value - double.value).max() > 0.05
+    assert (single.status == jem.Status.PRECISION_LIMIT).all()
+    assert np.median(single.error) > np.median(abs(single.value - double.value))
+
+
+def test_a_state_on_a_threshold_is_not_mistaken_for_chaos():
+    model = jem.Simulator(lambda s, a: jnp.floor(s) + a, [1.0, 2.0], sensor_std=0.5)
+    assert close_to(jem.empowerment(model, [3.0], 2), [5, 6, 7], 0.5)
 
 
 def test_traced_faults_give_nan():

@@ -88,13 +88,14 @@ def default_tol(dims: int) -> float:
     return 1e-3 if dims <= 2 else 5e-3
 
 
-def _bucket(needed: np.ndarray | float, sizes: np.ndarray) -> np.ndarray:
+def bucket(needed: np.ndarray | float, sizes: np.ndarray) -> np.ndarray:
+    """The least of the sizes that is large enough, or else the last."""
     return sizes[np.minimum(np.searchsorted(sizes, needed), len(sizes) - 1)]
 
 
 def rows_for(count: int) -> int:
     """The bucket that holds this many rows."""
-    return int(_bucket(count, ROW_SIZES))
+    return int(bucket(count, ROW_SIZES))
 
 
 def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray) -> np.ndarray:
@@ -105,7 +106,7 @@ def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray) -> np.ndarray:
 def _lattice_shapes(lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
     needed = lengths / lattice.spacing(aims)[..., None]
     long, short = needed[..., :1], needed[..., 1:]
-    return np.concatenate([_bucket(long, LONG_AXIS_SIZES), _bucket(short, SHORT_AXIS_SIZES)], -1)
+    return np.concatenate([bucket(long, LONG_AXIS_SIZES), bucket(short, SHORT_AXIS_SIZES)], -1)
 
 
 def _points(
@@ -131,7 +132,7 @@ def choose(
         lengths: [mixture, dim], what a lattice must cover; None if no lattice applies.
         aims: The error to plan each for.
     """
-    rows = _bucket(counts, ROW_SIZES)
+    rows = bucket(counts, ROW_SIZES)
     points = _points(rows, dims, aims)
     if lengths is None:
         return np.column_stack([rows, points])
@@ -157,7 +158,7 @@ def from_row(row: np.ndarray) -> Plan | None:
 
 def general(count: int, dims: int, separable: bool, tol: float) -> tuple[Plan, ...]:
     """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
-    rows = _bucket(count, ROW_SIZES)
+    rows = bucket(count, ROW_SIZES)
     ladder = []
     if separable and dims <= 2:
         for lengths in ((115, 19), (460, 150)):

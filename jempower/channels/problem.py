@@ -127,7 +127,8 @@ def attempt(
     integrator, even, overlap = prepare(mixture, problem.cover, plan, policy)
     channel = integrator.channel()
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
-    gap = jnp.maximum(jnp.where(thorough, 0, integrator.room_for_gap(tol)), NARROW_GAP * tol)
+    room = integrator.room_for_gap(tol) - SENSITIVITY * mixture.roundoff
+    gap = jnp.maximum(jnp.where(thorough, 0, room), NARROW_GAP * tol)
     start, forecast = (
         (even, None) if hint is None or overlap is None else _follow(hint, even, overlap)
     )
@@ -158,8 +159,9 @@ def conclude(problem: Problem, attempt: Attempt, tol: Array) -> Result:
     )
     weights = attempt.distribution * (problem.distinct > 0)
     bounds = Bounds(jnp.minimum(attempt.lower, most), jnp.minimum(attempt.upper, most), weights)
-    # Outcomes that all stand apart can be moved without changing the value.
+    # Outcomes that all stand apart can be moved a little without changing the value.
     sensitivity = jnp.clip(3 * (unmerged - bounds.lower), 0, SENSITIVITY)
+    sensitivity = jnp.where(problem.mixture.roundoff > 1, SENSITIVITY, sensitivity)
     rounding = jnp.minimum(problem.mixture.roundoff * sensitivity, unmerged)
     error = jnp.minimum(integration, most) + MERGING * tol * (problem.merged > 0)
     result = solver.conclude(bounds, tol, integration=error, rounding=rounding)

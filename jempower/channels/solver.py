@@ -20,8 +20,8 @@ MAX_ITERATIONS = 100_000
 STEP = 1.3
 # An iteration is up to this many updates, and then one look at the bounds.
 MOST_UPDATES = 12
-# Once the gap is within a few roundings, it closes in this many iterations or never.
-PATIENCE = 300
+# A gap of a few roundings may never close. One more is accepted after each so many iterations.
+PATIENCE = 500
 
 
 class Channel(Protocol):
@@ -162,7 +162,7 @@ def blahut_arimoto(
     def unfinished(search: _Search) -> Bool[Array, ""]:
         best = search.best
         if accelerate:
-            reachable = jnp.where(best.iterations < PATIENCE, 0.5, 8) * best.rounding
+            reachable = jnp.clip(best.iterations / PATIENCE, 0.5, 8) * best.rounding
             far = best.gap > jnp.maximum(gap - best.rounding, reachable)
         else:
             far = search.change >= gap

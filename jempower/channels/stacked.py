@@ -1,5 +1,7 @@
 """Many concrete discrete channels, stacked as the rows of one sparse matrix."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +13,13 @@ from jempower import checks
 from jempower.channels import batching, solver
 from jempower.channels.arithmetic import safe_log, stored
 from jempower.channels.discrete import solve_table
+from jempower.channels.plans import bucket
 from jempower.results import Result, Status
 
 # Each pair of sizes costs a compilation.
-SIZES = np.array([8, 32, *(2 ** np.arange(6, 31))])
-BATCH_ENTRIES = 2**20
+HEIGHTS = np.array([16, *(2 ** np.arange(7, 31))])
+WIDTHS = np.array([32, 64, *(2 ** np.arange(8, 31))])
+BATCH_ENTRIES = 2**18
 # An entry of a sparse channel costs about as much as this many of a dense one.
 SPARSE_COST = 32
 
@@ -60,113 +64,117 @@ def solve_tables(
     return batching.run_on(kernel, tables, jnp.arange(len(tables)), count, lanes)
 
 
-def _bucket(needed: Any) -> np.ndarray:
-    return SIZES[np.searchsorted(SIZES, needed)]
+def _solve_dense(channels: list[Any], shape: tuple[int, int, int], tol: np.ndarray) -> Result:
+    tables = np.zeros(shape, checks.working_dtype())
+    for table, (rows, columns, values) in zip(tables, channels, strict=False):
+        table[rows, columns] = values
+    count = np.int32(len(channels))
+    return batching.call(solve_tables, tables[0].size, len(tables), tables, count, tol)
+
+
+def _solve_sparse(
+    rows: np.ndarray, columns: np.ndarray, values: np.ndarray, tol: np.ndarray
+) -> Result:
+    count = rows[-1] + 1
+    height, width, size = (int(bucket(n, HEIGHTS)) for n in (count, columns.max() + 1, len(values)))
+    mean_row = np.bincount(columns, values, width) / count
+    from_mean = np.bincount(rows, values * np.log(values / mean_row[columns]), height)
+    padded: Any = (np.pad(x, (0, size - len(x))) for x in (rows, columns, values))
+    channel = Sparse(*padded, np.maximum(mean_row, 1e-30), from_mean)  # type: ignore[call-arg]
+    bounds = jax.device_get(_sparse_bounds(channel, (np.arange(height) < count).astype(float), tol))
+    # Scattered sums round more than a table's do, so their rounding is measured.
+    weights = bounds.distribution / bounds.distribution.sum(dtype=float)
+    rounding = abs(_information(weights[rows], columns, values).sum() - bounds.lower)
+    result = solver.conclude(bounds, tol, rounding=rounding)
+    return jax.tree.map(lambda x: np.asarray(x)[None], result)
 
 
 class Stack:
     """Channel k is the rows `starts[k]:starts[k + 1]` of `matrix`, on the columns that they use."""
 
     def __init__(self, matrix: Any, starts: np.ndarray) -> None:
-        self.matrix, self.starts, self.heights = matrix, starts, np.diff(starts)
-        count, outcomes = len(starts) - 1, matrix.shape[1]
-        self.sizes = np.diff(matrix.indptr[starts])
-        self.owners = np.repeat(np.arange(count), self.sizes)  # of each entry
-        self.rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
-        groups = (np.ones(matrix.shape[0]), np.arange(matrix.shape[0]), starts)
-        used = type(matrix)(groups, shape=(count, matrix.shape[0])) @ matrix
+        self.starts, self.heights = starts, np.diff(starts)
+        count, (height, outcomes) = len(starts) - 1, matrix.shape
+        self.cuts = matrix.indptr[starts]  # between the channels' entries
+        sizes = np.diff(self.cuts)
+        used = (
+            type(matrix)((np.ones(height), np.arange(height), starts), shape=(count, height))
+            @ matrix
+        )
         used.sort_indices()
-        self.widths, self.first_columns = np.diff(used.indptr), used.indptr
-        keys = np.repeat(np.arange(count), self.widths) * outcomes + used.indices
-        # Of each entry, among all the channels' used columns in turn.
-        self.columns = np.searchsorted(keys, self.owners * outcomes + matrix.indices)
+        self.widths = np.diff(used.indptr)
+        offsets = np.arange(count) * outcomes
+        found = np.searchsorted(
+            offsets.repeat(self.widths) + used.indices, offsets.repeat(sizes) + matrix.indices
+        )
+        # Rows and columns are numbered anew within each channel.
+        self.places = np.arange(height) - starts[:-1].repeat(self.heights)
+        columns = found - used.indptr[:-1].repeat(sizes)
+        self.matrix = type(matrix)(
+            (matrix.data, columns, matrix.indptr), shape=(height, self.widths.max())
+        )
 
     def information(self, weights: np.ndarray) -> np.ndarray:
         """Each channel's mutual information, given a weight for each row, in float64."""
-        terms = _information(weights[self.rows], self.columns, self.matrix.data)
-        return np.maximum(np.bincount(self.owners, terms), 0)
+        firsts = np.cumsum(self.widths) - self.widths
+        columns = self.matrix.indices + firsts.repeat(np.diff(self.cuts))
+        terms = _information(weights.repeat(np.diff(self.matrix.indptr)), columns, self.matrix.data)
+        return np.maximum(np.add.reduceat(terms, self.cuts[:-1]), 0)
+
+    def _originals(self) -> np.ndarray:
+        """For each channel, the first that equals it, by two random projections in float64.
+
+        Wherever a world looks the same around two states, their channels are equal.
+        """
+        rng = np.random.default_rng(0)
+        rows = self.matrix @ rng.random((self.matrix.shape[1], 2))
+        rows *= rng.random((self.heights.max(), 2))[self.places]
+        prints = np.add.reduceat(rows, self.starts[:-1]).view(complex).ravel()
+        _, firsts, inverse = np.unique(prints, return_index=True, return_inverse=True)
+        return firsts[inverse]
+
+    def _entries(self, member: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One channel's rows, columns and values."""
+        lengths = np.diff(self.matrix.indptr[self.starts[member] : self.starts[member + 1] + 1])
+        entries = slice(self.cuts[member], self.cuts[member + 1])
+        return (
+            np.arange(len(lengths)).repeat(lengths),
+            self.matrix.indices[entries],
+            self.matrix.data[entries],
+        )
+
+    def _solve(self, wanted: np.ndarray, tol: np.ndarray) -> Iterator[tuple[np.ndarray, Result]]:
+        """Groups of the wanted channels, with their results."""
+        heights, widths = bucket(self.heights, HEIGHTS), bucket(self.widths, WIDTHS)
+        sparse = heights * widths > np.maximum(2**16, SPARSE_COST * np.diff(self.cuts))
+        for member in np.flatnonzero(wanted & sparse).tolist():
+            yield np.array([member]), _solve_sparse(*self._entries(member), tol)
+        dense = wanted & ~sparse
+        for height, width in set(zip(heights[dense].tolist(), widths[dense].tolist(), strict=True)):
+            members = np.flatnonzero(dense & (heights == height) & (widths == width))
+            batch = 1 if len(wanted) == 1 else max(BATCH_ENTRIES // (height * width), 1)
+            for group in np.split(members, range(batch, len(members), batch)):
+                yield (
+                    group,
+                    _solve_dense(list(map(self._entries, group)), (batch, height, width), tol),
+                )
 
     def capacities(self, tol: np.ndarray) -> Result:
         """One value for each channel, and one weight for each row."""
         # Rows that share no outcome are told apart without fail. The others are overwritten.
         result = exact(np.log(self.heights), tol)
-        result = Result(
-            result.value,
-            result.error,
-            result.status,
-            np.repeat(1 / self.heights, self.heights).astype(result.value.dtype),
-        )
-        noisy = self.widths < self.sizes
-        heights, widths = _bucket(self.heights), _bucket(self.widths)
-        sparse = noisy & (heights * widths > np.maximum(2**16, SPARSE_COST * self.sizes))
-        for member in np.flatnonzero(sparse).tolist():
-            self._store(result, np.array([member]), self._sparse(member, tol))
-        dense = noisy & ~sparse
-        for shape in set(zip(heights[dense].tolist(), widths[dense].tolist(), strict=True)):
-            members = np.flatnonzero(dense & (heights == shape[0]) & (widths == shape[1]))
-            batch = (
-                1
-                if len(self.heights) == 1
-                else int(np.clip(BATCH_ENTRIES // np.prod(shape), 1, 256))
+        weights = np.repeat(1 / self.heights, self.heights).astype(result.value.dtype)
+        originals, noisy = self._originals(), self.widths < np.diff(self.cuts)
+        for members, solved in self._solve(noisy & (originals == np.arange(len(noisy))), tol):
+            for field in "value", "error", "status":
+                getattr(result, field)[members] = getattr(solved, field)[: len(members)]
+            which, row = np.nonzero(
+                np.arange(solved.distribution.shape[1]) < self.heights[members, None]
             )
-            for start in range(0, len(members), batch):
-                group = members[start : start + batch]
-                self._store(result, group, self._dense(group, (batch, *shape), tol))
-        return result
-
-    def _entries(
-        self, members: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For each entry of these channels: which of them it is in, its row, column and value."""
-        sizes, firsts = self.sizes[members], self.matrix.indptr[self.starts[members]]
-        which = np.repeat(np.arange(len(members)), sizes)
-        entries = np.arange(len(which)) + (firsts - (np.cumsum(sizes) - sizes))[which]
-        rows = self.rows[entries] - self.starts[members][which]
-        columns = self.columns[entries] - self.first_columns[members][which]
-        return which, rows, columns, self.matrix.data[entries]
-
-    def _dense(self, members: np.ndarray, shape: tuple[int, int, int], tol: np.ndarray) -> Result:
-        which, rows, columns, values = self._entries(members)
-        tables = np.zeros(shape, checks.working_dtype())
-        tables[which, rows, columns] = values
-        # Wherever a world looks the same around two states, their channels are equal.
-        firsts: dict[bytes, int] = {}
-        sources = [
-            firsts.setdefault(tables[k, : self.heights[m]].tobytes(), k)
-            for k, m in enumerate(members)
-        ]
-        distinct, source = np.unique(sources, return_inverse=True)
-        tables[: len(distinct)] = tables[distinct]
-        solved = batching.call(
-            solve_tables, tables[0].size, len(tables), tables, np.int32(len(distinct)), tol
-        )
-        return jax.tree.map(lambda x: x[source], solved)
-
-    def _sparse(self, member: int, tol: np.ndarray) -> Result:
-        _, rows, columns, values = self._entries(np.array([member]))
-        height, width, size = (
-            int(_bucket(x[member])) for x in (self.heights, self.widths, self.sizes)
-        )
-        mean_row = np.bincount(columns, values, width) / self.heights[member]
-        from_mean = np.bincount(rows, values * np.log(values / mean_row[columns]), height)
-        padded: Any = (np.pad(x, (0, size - len(x))) for x in (rows, columns, values))
-        channel = Sparse(*padded, np.maximum(mean_row, 1e-30), from_mean)  # type: ignore[call-arg]
-        start = (np.arange(height) < self.heights[member]).astype(float)
-        bounds = jax.device_get(_sparse_bounds(channel, start, tol))
-        # Scattered sums round more than a table's do, so their rounding is measured.
-        weights = bounds.distribution / bounds.distribution.sum(dtype=float)
-        rounding = abs(_information(weights[rows], columns, values).sum() - bounds.lower)
-        return jax.tree.map(
-            lambda x: np.asarray(x)[None], solver.conclude(bounds, tol, rounding=rounding)
-        )
-
-    def _store(self, result: Result, members: np.ndarray, solved: Result) -> None:
-        result.value[members], result.error[members] = solved.value, solved.error
-        result.status[members] = solved.status
-        which, row = np.nonzero(
-            np.arange(solved.distribution.shape[1]) < self.heights[members, None]
-        )
-        result.distribution[self.starts[members][which] + row] = solved.distribution[which, row]
+            weights[self.starts[members][which] + row] = solved.distribution[which, row]
+        result = jax.tree.map(lambda x: x[originals], result)
+        rows = self.starts[originals].repeat(self.heights) + self.places
+        return dataclasses.replace(result, distribution=weights[rows])
 
 
 def exact(values: np.ndarray, tol: np.ndarray) -> Result:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jempower import checks
 from jempower.channels import batching, planned, plans, solver, traced
 from jempower.channels import mixture as mixtures
+from jempower.channels.arithmetic import wrap
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
@@ -32,7 +33,7 @@ class Fate(NamedTuple):
 @functools.partial(jax.jit, static_argnames="horizon")
 def outcomes(model: Simulator, state: Float[Array, " dim"], horizon: int) -> tuple[Mixture, Fate]:
     """What can be seen after each sequence."""
-    leaves = tree.expand(model, state, horizon)
+    leaves, nudged, probes = tree.expand(model, state, horizon)
     seen = jax.vmap(model.observe)(leaves.state)
     valid = jnp.isfinite(state).all() & jnp.all(
         jnp.isfinite(model.sensor_std) & (model.sensor_std > 0)
@@ -44,10 +45,15 @@ def outcomes(model: Simulator, state: Float[Array, " dim"], horizon: int) -> tup
     mixture = mixtures.with_shared_noise(
         jnp.where(active[:, None], seen, 0), std, active, model.observed_periods, model.images
     )
-    # Each step rounds the state anew.
-    mixture = dataclasses.replace(
-        mixture, roundoff=mixture.roundoff * math.sqrt(horizon * model.hold)
+    # Each step rounds the state anew, and chaotic dynamics then amplify that. They amplify a nudge
+    # in both directions, while a state that merely sits on a threshold minds only one.
+    moves = jax.vmap(jax.vmap(model.observe))(nudged) - seen[probes]
+    moves = wrap(moves, np.array([p or 0.0 for p in model.observed_periods or [0]])) / std
+    amplified = jnp.where(active[probes], jnp.nan_to_num(jnp.abs(moves).max(2)).min(0), 0).mean()
+    roundoff = jnp.maximum(
+        mixture.roundoff * math.sqrt(horizon * model.hold), amplified / tree.NUDGE
     )
+    mixture = dataclasses.replace(mixture, roundoff=jax.lax.stop_gradient(roundoff))
     status = jnp.select(
         [~valid, diverged], [Status.INVALID_INPUT, Status.DIVERGED], Status.CONVERGED
     )
@@ -103,7 +109,7 @@ class ContinuousLookahead:
     def __init__(
         self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None
     ) -> None:
-        self.model, self.horizon, self.plan = model, horizon, plan
+        self.model, self.horizon, self.plan = checks.in_working_precision(model), horizon, plan
         self.count = tree.count_sequences(len(model.actions), horizon, dims)
         observed = dims
         if model.sensor is not None:
@@ -124,9 +130,8 @@ class ContinuousLookahead:
     def one(self, state: AnyArray) -> Result:
         """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
         state = state.astype(checks.working_dtype())
-        model = checks.in_working_precision(self.model)
-        if not checks.is_traced(model, state, self.tol):
-            surveyed = survey(model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
+        if not checks.is_traced(self.model, state, self.tol):
+            surveyed = survey(self.model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
                 result = jax.tree.map(lambda x: x[0], self._solve(surveyed, 1, True)[0])
@@ -134,7 +139,7 @@ class ContinuousLookahead:
                 return dataclasses.replace(
                     result, distribution=result.distribution[kept], sequences=self.sequences[kept]
                 )
-        mixture, fate = outcomes(model, state, self.horizon)
+        mixture, fate = outcomes(self.model, state, self.horizon)
         result = _with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))

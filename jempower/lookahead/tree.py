@@ -15,6 +15,8 @@ from jempower.models.simulator import Simulator
 
 MAX_SEQUENCES = 2**20
 MAX_TREE_ENTRIES = 2**26
+# In roundings. A single one could be rounded away again.
+NUDGE = 8
 
 
 class Node(NamedTuple):
@@ -48,9 +50,21 @@ def sequences(actions: int, horizon: int) -> np.ndarray:
     return np.arange(actions**horizon, dtype=np.int32)[:, None] // places % actions
 
 
-def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Node:
-    """The end of every sequence. One that fails stays where it failed."""
-    levels, hold = (horizon, model.hold) if len(model.actions) > 1 else (1, horizon * model.hold)
+class Tree(NamedTuple):
+    """The end of every sequence, and a measure of how the dynamics amplify rounding.
+
+    A few sequences are simulated twice more, nudged up and down before each action.
+    """
+
+    leaves: Node
+    nudged: Float[Array, "2 probe dim"]
+    probes: np.ndarray  # the leaves that they shadow
+
+
+def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
+    """Simulate every sequence. One that fails stays where it failed."""
+    count = model.num_actions
+    levels, hold = (horizon, model.hold) if count > 1 else (1, horizon * model.hold)
 
     @jax.jit  # Traced once for all levels.
     def advance(node: Node, action: Array) -> Node:
@@ -64,11 +78,17 @@ def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Node:
 
         return tick(0, node) if hold == 1 else lax.fori_loop(0, hold, tick, node)
 
-    nodes = Node(state[None], model.has_failed(state)[None])
-    for _ in range(levels):
-        actions = jnp.asarray(model.actions)[None].repeat(len(nodes.state), 0)
-        parents = jax.tree.map(lambda x: x.repeat(len(model.actions), 0), nodes)
-        actions = actions.reshape(-1, *model.actions.shape[1:])
+    probes = np.array([np.arange(levels), -1 - np.arange(levels) // 2]) % count
+    nudges = 1 + NUDGE * jnp.finfo(state.dtype).eps * np.array([1, 1, -1, -1])[:, None]
+    # The last four nodes are the nudged ones, so that they need no pass of their own.
+    nodes = jax.tree.map(lambda x: jnp.stack([x] * 5), Node(state, model.has_failed(state)))
+    for level in range(levels):
+        width = count**level
+        parents = jax.tree.map(lambda x: jnp.concatenate([x[:-4].repeat(count, 0), x[-4:]]), nodes)
+        parents = parents._replace(state=parents.state.at[-4:].multiply(nudges))
+        taken = np.concatenate([np.arange(width * count) % count, *[probes[:, level]] * 2])
         # Fused into the next level, each prefix would be simulated again for every leaf.
-        nodes = stored(jax.vmap(advance)(*stored((parents, actions))))
-    return nodes
+        nodes = stored(jax.vmap(advance)(*stored((parents, jnp.asarray(model.actions)[taken]))))
+    leaves = jax.tree.map(lambda x: x[:-4], nodes)
+    places = count ** np.arange(levels - 1, -1, -1)
+    return Tree(leaves, nodes.state[-4:].reshape(2, 2, -1), probes @ places)

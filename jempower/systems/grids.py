@@ -26,9 +26,7 @@ def _slipping(slip: float) -> np.ndarray:
 def read_drawing(text: str) -> tuple[str, ...]:
     """The rows of a maze, without the blank lines and the indentation around it."""
     if len(text) > 2 * MAX_CELLS:
-        raise checks.TooLargeError(
-            f"the drawing has {len(text):,} characters; the limit is {MAX_CELLS:,} cells"
-        )
+        raise checks.TooLargeError(f"the drawing is past the limit of {MAX_CELLS:,} cells")
     raw = text.splitlines()
     lines = textwrap.dedent("\n".join(raw)).split("\n")
     filled = [n for n, line in enumerate(lines) if line.strip()]
@@ -47,7 +45,8 @@ def read_drawing(text: str) -> tuple[str, ...]:
         if unknown := set(line) - set(WALL + FLOOR + MARKERS + MARKERS.lower() + " " * spaces):
             column = min(map(line.index, unknown))
             raise ValueError(
-                f"unknown character {line[column]!r} at line {n + 1}, column {indent + column + 1}: "
+                f"unknown character {line[column]!r} at line {n + 1}, "
+                f"column {indent + column + 1}: "
                 "walls are '#', floor is '.' (or only spaces), and markers are S and G"
             )
         if line and len(line) != width:
