@@ -17,7 +17,8 @@ from common import machine, reference, timed
 
 import jempower as jem
 from jempower.channels import monte_carlo
-from jempower.lookahead import continuous, tree
+from jempower.lookahead import tree
+from jempower.lookahead.outcomes import outcomes
 from jempower.maps.workers import run_chunks
 
 BASELINE_CHUNK = 4
@@ -32,7 +33,7 @@ def baseline_chunk(model, states, keys, horizon):
     """
 
     def one(state_and_key):
-        mixture, _ = continuous.outcomes(model, state_and_key[0], horizon)
+        mixture, _ = outcomes(model, state_and_key[0], horizon)
         return monte_carlo.solve(mixture, state_and_key[1], 1.0).value
 
     return jax.lax.map(one, (states, keys))

@@ -70,6 +70,14 @@ def test_information_counts_failure_as_one_outcome():
     assert result.plot().get_ylabel() == "1-step mutual information (nats)"
 
 
+def test_the_best_weights_give_the_empowerment():
+    model = jem.systems.grid_world(".....")
+    best = jem.empowerment(model, 2, 2)
+    assert jem.mutual_information(model, 2, 2, distribution=best).value == pytest.approx(
+        math.log(5)
+    )
+
+
 def test_taxi_hubs_are_the_subgoals_and_the_centre():
     model = jem.systems.taxi()
     cells = model.layout.cells[jem.hubs(model, jem.empowerment_map(model))]
@@ -94,6 +102,8 @@ def test_hubs_of_a_simulator_wrap_round_the_turn():
     model = jem.Simulator(step, [-0.3, 0.3], sensor_std=0.5, periods=[2 * math.pi])
     result = jem.empowerment_map(model, jem.Grid(x=np.arange(16) * math.pi / 8 - math.pi / 8), 1)
     assert jem.hubs(model, result) == pytest.approx(np.array([[0], [math.pi]]))
+    both_ends = jem.empowerment_map(model, jem.Grid.of(model, 17), 1)
+    assert abs(jem.hubs(model, both_ends)) == pytest.approx(np.array([[0], [math.pi]]))
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3))

@@ -52,7 +52,7 @@ def test_pendulum(command):
 
 
 def test_acrobot_slice(command):
-    assert command("map acrobot --horizon 2 --hold 3 --grid 4 --axis elbow=0.5pi -o a.nc")[0] == 0
+    assert command("map acrobot --horizon 2 --hold 3 --grid 4 --axis elbow=pi/2 -o a.nc")[0] == 0
     result = jem.load_map("a.nc")
     assert result.grid.fixed == {"elbow": math.pi / 2, "shoulder_speed": 0, "elbow_speed": 0}
     model = jem.systems.acrobot(hold=3)

@@ -16,7 +16,7 @@ PENDULUM, ACROBOT = jem.systems.pendulum(), jem.systems.acrobot()
 def map_kernels(model, plan):
     def kernels(states):
         problems, _ = continuous.survey(model, states, 4, 1e-3, 2, 4, True)
-        return planned.attempt_members(problems, np.arange(4), 4, 1e-3, False, plan, 4).lower
+        return planned.attempt_members(problems, np.arange(4), 4, 1e-3, False, plan, 0, 4).lower
 
     return kernels, np.zeros((4, model.dims))
 

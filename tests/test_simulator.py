@@ -132,6 +132,46 @@ def test_a_state_on_a_threshold_is_not_mistaken_for_chaos():
     assert close_to(jem.empowerment(model, [3.0], 2), [5, 6, 7], 0.5)
 
 
+@pytest.mark.parametrize(
+    ("options", "state"),
+    [
+        (
+            {"actions": [[-0.01, 0], [0, 0], [0.01, 0]], "sensor_std": 0.01, "sensor": jnp.diff},
+            [1e5, 1e5],
+        ),
+        ({"actions": [-1e-4, 0, 1e-4], "sensor_std": 1, "hold": 10_000}, [100.0]),
+    ],
+)
+def test_rounding_that_a_sensor_hides_or_that_piles_up_is_reported(options, state):
+    with pytest.warns(jem.AccuracyWarning, match="float64"):
+        result = jem.empowerment(line(**options), state, 2)
+    expected = reference.gaussian_capacity(np.arange(5.0)[:, None], [[1]])
+    assert 1e-3 < abs(result.value - expected) <= result.error
+
+
+def test_a_new_model_sees_what_its_step_function_reads_now():
+    class Plant:
+        gain, offsets = 1.0, np.ones(1)
+
+        def step(self, state, action):
+            return state + self.gain * action * self.offsets
+
+    plant = Plant()
+    for plant.gain, plant.offsets in (1.0, np.ones(1)), (0.5, np.ones(1)), (0.5, np.full(1, 0.5)):
+        result = jem.empowerment(jem.Simulator(plant.step, [0.0, 2.0], sensor_std=0.5), [0.0], 1)
+        assert close_to(result, [0, 2 * plant.gain * plant.offsets[0]], 0.5)
+
+
+def test_gradient_where_the_step_is_undefined_after_failing():
+    model = jem.Simulator(
+        lambda s, a: s + a * jnp.sqrt(s), [-1.0, 0, 1], sensor_std=0.5, terminal=lambda s: s[0] < 0
+    )
+    with jax.enable_x64():
+        ends = jem.empowerment_map(model, [[0.49], [0.51]], 2, tol=1e-6).value
+    slope = jax.grad(lambda s: jem.empowerment(model, s, 2).value)(jnp.array([0.5]))
+    assert slope[0] == pytest.approx((ends[1] - ends[0]) / 0.02, abs=0.01)
+
+
 def test_traced_faults_give_nan():
     def value(std, state):
         return jem.empowerment(line(sensor_std=std), state, horizon=1)

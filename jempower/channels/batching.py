@@ -93,7 +93,7 @@ def run_on(
     shapes = jax.eval_shape(group, jnp.int32(0), blank)[0]
     empty = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
     results, _ = lax.fori_loop(jnp.int32(0), (count + lanes - 1) // lanes, store, (empty, blank))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+    return jax.tree.map(lambda x: x.reshape(members.size, *x.shape[2:]), results)
 
 
 def only_if(needed: Bool[Array, ""], kernel: Callable[[Any], Any], operand: Any, old: Any) -> Any:

@@ -1,7 +1,5 @@
 """Batches of concrete Gaussian channels: the host picks a plan for each, and redoes the misses."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,9 +20,13 @@ def attempt_members(
     tol: Array,
     thorough: Array,
     plan: Plan,
+    kept: int,
     lanes: int,
 ) -> Attempt:
-    kernel = functools.partial(attempt, tol=tol, plan=plan, thorough=thorough)
+    def kernel(problem: Problem, hint: Hint | None) -> tuple[Attempt, Hint | None]:
+        found, hint = attempt(problem, hint, tol=tol, plan=plan, thorough=thorough)
+        return found._replace(distribution=found.distribution[:kept]), hint
+
     # Neighbouring states have similar channels, but only while their rows stay in place.
     rows = problems.mixture.rows
     hinted = len(members) > 1 and lanes == 1 and plan.room(rows) == rows and problems.policy is None
@@ -52,8 +54,9 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
         padded = np.zeros(batch, np.int32)
         padded[: len(members)], solved[members] = members, True
         arguments = problems, padded, np.int32(len(members)), tol, thorough
-        new = batching.call(attempt_members, plan.entries(rows), batch, *arguments, plan=plan)
-        new = new._replace(distribution=new.distribution[:, :kept])
+        new = batching.call(
+            attempt_members, plan.entries(rows), batch, *arguments, plan=plan, kept=kept
+        )
         attempts = attempts or jax.tree.map(lambda x: np.zeros_like(x[:batch]), new)
         for whole, part in zip(jax.tree.leaves(attempts), new, strict=True):
             whole[members] = part[: len(members)]

@@ -105,8 +105,10 @@ def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray) -> np.ndarray:
 
 def _lattice_shapes(lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
     needed = lengths / lattice.spacing(aims)[..., None]
-    long, short = needed[..., :1], needed[..., 1:]
-    return np.concatenate([bucket(long, LONG_AXIS_SIZES), bucket(short, SHORT_AXIS_SIZES)], -1)
+    short = bucket(needed[..., 1:], SHORT_AXIS_SIZES)
+    # Square shapes are rare, so they share the kernels of longer ones.
+    long = np.maximum(needed[..., :1], 1.5 * short[..., :1].max(-1, keepdims=True, initial=0))
+    return np.concatenate([bucket(long, LONG_AXIS_SIZES), short], -1)
 
 
 def _points(

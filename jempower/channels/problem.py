@@ -95,11 +95,8 @@ def prepare(
         start /= jnp.maximum(dot(overlap, start), 1)  # Even over outcomes, not over actions.
     start /= start.sum()
     if plan.points:
-        return (
-            Pool(mixture, plan.points, start if policy is None else start + policy),
-            start,
-            overlap,
-        )
+        shares = start if policy is None else start + policy
+        return Pool(mixture, plan.points, shares), start, overlap
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
@@ -129,12 +126,13 @@ def attempt(
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     room = integrator.room_for_gap(tol) - SENSITIVITY * mixture.roundoff
     gap = jnp.maximum(jnp.where(thorough, 0, room), NARROW_GAP * tol)
-    start, forecast = (
-        (even, None) if hint is None or overlap is None else _follow(hint, even, overlap)
-    )
     if policy is None:
+        start, guide, forecast = even, None, None
+        if overlap is not None:
+            guide = functools.partial(_predict, overlap)
+            if hint is not None:
+                start, forecast = _follow(hint, even, overlap)
         gap = jnp.where(hopeless, jnp.inf, gap)
-        guide = None if overlap is None else functools.partial(_predict, overlap)
         bounds = solver.blahut_arimoto(channel, start, gap=gap, guide=guide, forecast=forecast)
     else:
         divergences = jnp.where(mixture.active, channel.divergences(policy), 0)
@@ -146,9 +144,8 @@ def attempt(
     bounds, integration = integrator.refine(channel, bounds)  # type: ignore[arg-type]
     if index is not None:
         weights = jnp.zeros(problem.mixture.rows).at[index].set(weights, mode="drop")
-    return Attempt(
-        bounds.lower, bounds.upper, weights, jnp.where(hopeless, jnp.inf, integration)
-    ), hint
+    integration = jnp.where(hopeless, jnp.inf, integration)
+    return Attempt(bounds.lower, bounds.upper, weights, integration), hint
 
 
 def conclude(problem: Problem, attempt: Attempt, tol: Array) -> Result:

@@ -44,7 +44,7 @@ def map_(
         ),
     ] = None,
     horizon: Annotated[
-        int | None, Option(help="Actions in a sequence. Default: 3, and 5 for the acrobot.")
+        int | None, Option(help="Actions in a sequence. Default: 3, or 5 for acrobot and box.")
     ] = None,
     hold: Annotated[int | None, Option(help="Steps for which each action is repeated.")] = None,
     noise: Annotated[

@@ -11,12 +11,12 @@ DEFAULT_POINTS = 100
 
 
 def number(text: str, option: str) -> float:
-    """A number, or a multiple of pi such as -pi or 0.5pi. Integers stay integers."""
+    """A number, or a multiple of pi such as -pi, 0.5pi or pi/2. Integers stay integers."""
     word = text.strip().lower()
     try:
-        if word.endswith("pi"):
-            factor = word[:-2].removesuffix("*")
-            return math.pi * float(factor + "1" if factor in ("", "+", "-") else factor)
+        if found := re.fullmatch(r"(.*?)\*?pi(?:/([1-9][\d.]*))?", word):
+            factor = found[1] + "1" if found[1] in ("", "+", "-") else found[1]
+            return math.pi * float(factor) / float(found[2] or 1)
         return int(word) if re.fullmatch(r"[+-]?\d+", word) else float(word)
     except ValueError:
         raise ValueError(f"{option} expected a number, got {text!r}") from None

@@ -2,78 +2,23 @@
 
 import dataclasses
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jempower import checks
 from jempower.channels import batching, planned, plans, solver, traced
-from jempower.channels import mixture as mixtures
-from jempower.channels.arithmetic import wrap
-from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
 from jempower.lookahead import tree
+from jempower.lookahead.outcomes import Fate, outcomes, with_fate
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
 
-
-class Fate(NamedTuple):
-    """What became of the sequences that the mixture leaves out."""
-
-    failure: Int[Array, ""]  # the first sequence that failed, or -1
-    survivors: Bool[Array, ""]  # whether any did not fail
-    status: Int[Array, ""]  # CONVERGED, unless there is no answer
-
-
-@functools.partial(jax.jit, static_argnames="horizon")
-def outcomes(model: Simulator, state: Float[Array, " dim"], horizon: int) -> tuple[Mixture, Fate]:
-    """What can be seen after each sequence."""
-    leaves, nudged, probes = tree.expand(model, state, horizon)
-    seen = jax.vmap(model.observe)(leaves.state)
-    valid = jnp.isfinite(state).all() & jnp.all(
-        jnp.isfinite(model.sensor_std) & (model.sensor_std > 0)
-    )
-    std = jnp.broadcast_to(jnp.where(valid, model.sensor_std, 1), seen.shape[1:])
-    finite = (jnp.abs(seen / std) < mixtures.FARTHEST).all(1) & jnp.isfinite(leaves.state).all(1)
-    diverged = (~finite & ~leaves.failed).any()
-    active = ~leaves.failed & valid & ~diverged
-    mixture = mixtures.with_shared_noise(
-        jnp.where(active[:, None], seen, 0), std, active, model.observed_periods, model.images
-    )
-    # Each step rounds the state anew, and chaotic dynamics then amplify that. They amplify a nudge
-    # in both directions, while a state that merely sits on a threshold minds only one.
-    moves = jax.vmap(jax.vmap(model.observe))(nudged) - seen[probes]
-    moves = wrap(moves, np.array([p or 0.0 for p in model.observed_periods or [0]])) / std
-    amplified = jnp.where(active[probes], jnp.nan_to_num(jnp.abs(moves).max(2)).min(0), 0).mean()
-    roundoff = jnp.maximum(
-        mixture.roundoff * math.sqrt(horizon * model.hold), amplified / tree.NUDGE
-    )
-    mixture = dataclasses.replace(mixture, roundoff=jax.lax.stop_gradient(roundoff))
-    status = jnp.select(
-        [~valid, diverged], [Status.INVALID_INPUT, Status.DIVERGED], Status.CONVERGED
-    )
-    failure = jnp.where(leaves.failed.any(), jnp.argmax(leaves.failed), -1)
-    return mixture, Fate(failure, active.any(), status)
-
-
-@jax.jit
-def _with_fate(result: Result, fate: Fate) -> Result:
-    """Add failure, an outcome that is never confused with another: exp(capacity) grows by 1."""
-    failed = fate.failure >= 0
-    value = jnp.where(failed & fate.survivors, jnp.logaddexp(result.value, 0), result.value)
-    share = jnp.where(failed, jnp.exp(-value), 0)
-    is_failure = jnp.arange(len(result.distribution)) == fate.failure
-    weights = jnp.where(is_failure, share, (1 - share) * result.distribution)
-    result = Result(value, result.error, result.status, weights)
-    return solver.invalidate(result, fate.status != Status.CONVERGED, fate.status)
-
-
-_with_fates = jax.jit(jax.vmap(_with_fate))
+_with_fates = jax.jit(jax.vmap(with_fate))
 
 
 @functools.partial(jax.jit, static_argnames=("horizon", "lanes", "tidy"))
@@ -109,19 +54,18 @@ class ContinuousLookahead:
     def __init__(
         self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None
     ) -> None:
-        self.model, self.horizon, self.plan = checks.in_working_precision(model), horizon, plan
+        self.model, self.horizon, self.plan = model.for_kernels(dims), horizon, plan
         self.count = tree.count_sequences(len(model.actions), horizon, dims)
-        observed = dims
+        observed, model = dims, self.model
         if model.sensor is not None:
             observed = jax.eval_shape(lambda: model.observe(jnp.zeros(dims))).size
         self.tol = checks.tolerance(tol, plans.default_tol(observed))
         # States in a chunk: enough to hide the cost of a call. Their rollouts go in groups that
         # stay in a CPU's cache.
-        leaves, group = (2**17, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
-        self._lanes = int(np.clip(group // self.count, 1, group // 64))
-        self.chunk = self._lanes * int(
-            np.clip(leaves // (self.count * self._lanes), 1, leaves // group)
-        )
+        leaves, group = (2**19, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
+        size = max(self.count, 128) * max(dims // 4, 1)
+        self._lanes = max(group // size, 1)
+        self.chunk = self._lanes * max(leaves // (size * self._lanes), 1)
 
     @property
     def sequences(self) -> np.ndarray:
@@ -140,7 +84,7 @@ class ContinuousLookahead:
                     result, distribution=result.distribution[kept], sequences=self.sequences[kept]
                 )
         mixture, fate = outcomes(self.model, state, self.horizon)
-        result = _with_fate(traced.solve(mixture, self.tol, self.plan), fate)
+        result = with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
 
@@ -166,10 +110,9 @@ class ContinuousLookahead:
         alive = np.clip(np.asarray(problems.policy).sum(1), 0, 1) if self.model.terminal else 1.0
         chances = np.maximum(np.array([alive, 1 - alive], float), 1e-300)
         value = alive * found.value - (chances * np.log(chances)).sum(0)
-        status = np.where(np.asarray(fates.status) == Status.CONVERGED, found.status, fates.status)
-        value, error = np.where(
-            np.asarray(fates.status) == Status.CONVERGED, [value, found.error], np.nan
-        )
+        sound = np.asarray(fates.status) == Status.CONVERGED
+        status = np.where(sound, found.status, fates.status)
+        value, error = np.where(sound, [value, found.error], np.nan)
         return Result(*(x[: len(states)] for x in (value, error, status)))
 
     def first_action_classes(self, state: np.ndarray, within: float) -> np.ndarray:
@@ -177,20 +120,14 @@ class ContinuousLookahead:
         mixture, fate = jax.device_get(outcomes(self.model, state.astype(float), self.horizon))
         if fate.status != Status.CONVERGED:
             raise ValueError(Status(int(fate.status)).message)
-        actions = len(self.model.actions)
-        means, alive = (
-            mixture.means.reshape(mixture.dims, actions, -1),
-            mixture.active.reshape(actions, -1),
-        )
-        labels = np.full(actions, -1)
+        labels = np.full(self.model.num_actions, -1)
+        means = mixture.means.reshape(mixture.dims, len(labels), -1)
+        alive = mixture.active.reshape(len(labels), -1)
         while (labels < 0).any():
             leader = np.argmax(labels < 0)
-            squares = sum(
-                np.asarray(mixture.along(k, x - x[leader])) ** 2 for k, x in enumerate(means)
-            )
-            labels[(labels < 0) & ((squares <= within**2) & (alive == alive[leader])).all(1)] = (
-                leader
-            )
+            offsets = np.array([mixture.along(k, x - x[leader]) for k, x in enumerate(means)])
+            alike = (np.linalg.norm(offsets, axis=0) <= within) & (alive == alive[leader])
+            labels[(labels < 0) & alike.all(1)] = leader
         return labels
 
     def _solve(

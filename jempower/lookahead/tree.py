@@ -61,8 +61,20 @@ class Tree(NamedTuple):
     probes: np.ndarray  # the leaves that they shadow
 
 
+def nudges(state: Float[Array, " dim"]) -> Float[np.ndarray, "2 probe dim"]:
+    """Factors near 1, and their opposites. They differ between dimensions, as roundings do."""
+    pattern = np.cos(np.outer([1.0, 2.4], np.arange(len(state))))
+    pattern += np.sign(pattern) / 2
+    return (1 + NUDGE * jnp.finfo(state.dtype).eps * np.array([pattern, -pattern])).astype(
+        state.dtype
+    )
+
+
 def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
-    """Simulate every sequence. One that fails stays where it failed."""
+    """Simulate every sequence. One that fails is put back at the start, and stays failed.
+
+    Beyond where it failed the step may be undefined, which would spoil the gradient.
+    """
     count = model.num_actions
     levels, hold = (horizon, model.hold) if count > 1 else (1, horizon * model.hold)
 
@@ -72,20 +84,20 @@ def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
             after = model.step(node.state, action)
             if model.terminal is None:
                 return Node(after, node.failed)
-            return Node(
-                jnp.where(node.failed, node.state, after), node.failed | model.has_failed(after)
-            )
+            failed = node.failed | model.has_failed(after)
+            return Node(jnp.where(failed, lax.stop_gradient(state), after), failed)
 
         return tick(0, node) if hold == 1 else lax.fori_loop(0, hold, tick, node)
 
     probes = np.array([np.arange(levels), -1 - np.arange(levels) // 2]) % count
-    nudges = 1 + NUDGE * jnp.finfo(state.dtype).eps * np.array([1, 1, -1, -1])[:, None]
     # The last four nodes are the nudged ones, so that they need no pass of their own.
     nodes = jax.tree.map(lambda x: jnp.stack([x] * 5), Node(state, model.has_failed(state)))
     for level in range(levels):
         width = count**level
         parents = jax.tree.map(lambda x: jnp.concatenate([x[:-4].repeat(count, 0), x[-4:]]), nodes)
-        parents = parents._replace(state=parents.state.at[-4:].multiply(nudges))
+        parents = parents._replace(
+            state=parents.state.at[-4:].multiply(nudges(state).reshape(4, -1))
+        )
         taken = np.concatenate([np.arange(width * count) % count, *[probes[:, level]] * 2])
         # Fused into the next level, each prefix would be simulated again for every leaf.
         nodes = stored(jax.vmap(advance)(*stored((parents, jnp.asarray(model.actions)[taken]))))

@@ -70,4 +70,9 @@ def hubs(model: Model, result: EmpowermentMap) -> np.ndarray:
     if result.grid is None:
         raise ValueError("hubs needs a map that was made on a Grid")
     peaks = _peaks(value, error, *_grid_edges(result.grid, result.settings["periods"]))
-    return result.grid.states(result.grid.state_names(model), peaks)
+    names = result.grid.state_names(model)
+    states = result.grid.states(names, peaks)
+    # Both ends of an axis that spans a whole turn are one state.
+    turns = np.array([result.settings["periods"].get(name, 0) for name in names])
+    keys = np.where(turns > 0, (states / np.where(turns > 0, turns, 1)).round(9) % 1, states)
+    return states[np.sort(np.unique(keys.round(9), axis=0, return_index=True)[1])]

@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike
 from jempower import __version__, checks
 from jempower.channels import discrete, stacked
 from jempower.channels.plans import Plan
-from jempower.lookahead import tabular
+from jempower.lookahead import tabular, tree
 from jempower.lookahead.empowerment import Model, lookahead_for, refuse_if_too_large, require_model
 from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
@@ -193,6 +193,14 @@ def empowerment_map(
 
 def _policy(distribution: Any, actions: int, horizon: int) -> np.ndarray:
     """Chances for each action, or for each sequence in dictionary order."""
+    if isinstance(distribution, Result) and distribution.sequences is not None:
+        if distribution.sequences.shape[1] != horizon:
+            raise ValueError(
+                f"the distribution is for horizon {distribution.sequences.shape[1]}, not {horizon}"
+            )
+        count = tree.count_sequences(actions, horizon, way_out="or give a weight for each action")
+        places = distribution.sequences @ actions ** np.arange(horizon - 1, -1, -1)
+        distribution = np.bincount(places, distribution.distribution, count)
     policy = (
         np.ones(actions) / actions
         if distribution is None
@@ -207,7 +215,8 @@ def _policy(distribution: Any, actions: int, horizon: int) -> np.ndarray:
     if policy.shape != (actions,) and not listed:
         raise ValueError(
             f"distribution must have a weight for each of the {actions} actions, or for each of "
-            f"the {actions}^{horizon} sequences; got shape {policy.shape}"
+            f"the {actions}^{horizon} sequences; got shape {policy.shape}. "
+            "For the best weights of a state, pass its whole result"
         )
     return discrete.as_weights(policy.ravel(), "distribution", policy.size) / policy.sum()
 
@@ -230,7 +239,8 @@ def mutual_information(
             of shape [action, outcome].
         states: One state or many, as for `empowerment_map`.
         distribution: A weight for each action, drawn anew at every step; or one for each sequence,
-            with an axis for each step or flattened. Uniform by default.
+            with an axis for each step or flattened; or a whole result of `empowerment`, whose
+            weights belong to its merged sequences. Uniform by default.
     """
     result: EmpowermentMap | Result
     if isinstance(source, Model) or callable(source) or states is not None:

@@ -11,29 +11,12 @@ from jaxtyping import Array, Bool, Float
 
 from jempower import checks
 from jempower.channels.mixture import images_needed
+from jempower.models.functions import Function, Memo, fingerprint
 from jempower.results import AnyArray
 
 Periods = tuple[float | None, ...]
 Region = tuple[tuple[float, float] | float | None, ...]
-
-
-class _Function(eqx.Module):
-    """Any callable as a pytree of arrays. A neural network's weights stay leaves."""
-
-    arrays: Any
-    rest: Any = eqx.field(static=True)
-
-    @classmethod
-    def of(cls, function: Any, name: str) -> "_Function":
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, got {function!r:.60}")
-        return (
-            function if isinstance(function, cls) else cls(*eqx.partition(function, eqx.is_array))
-        )
-
-    def __call__(self, *args: Any) -> Array:
-        with jax.default_matmul_precision("highest"):
-            return jnp.asarray(eqx.combine(self.arrays, self.rest)(*args))
+_DERIVED = "dynamics", "images", "code", "_codes"
 
 
 def _per_dimension(values: Any, name: str) -> tuple | None:
@@ -87,12 +70,12 @@ class Simulator(eqx.Module):
 
     state_ndim: ClassVar[int] = 1
 
-    dynamics: _Function
+    dynamics: Function
     actions: AnyArray
     sensor_std: AnyArray
     params: Any
-    terminal: _Function | None
-    sensor: _Function | None
+    terminal: Function | None
+    sensor: Function | None
     periods: Periods | None = eqx.field(static=True)
     sensor_periods: Periods | None = eqx.field(static=True)
     hold: int = eqx.field(static=True)
@@ -101,6 +84,8 @@ class Simulator(eqx.Module):
     region: Region | None = eqx.field(static=True)
     name: str = eqx.field(static=True)
     images: int = eqx.field(static=True, repr=False)
+    code: str = eqx.field(static=True, repr=False)
+    _codes: Memo = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -119,7 +104,7 @@ class Simulator(eqx.Module):
         region: Sequence[Any] | None = None,
         name: str = "",
     ) -> None:
-        self.dynamics = _Function.of(step, "step")
+        self.dynamics = Function.of(step, "step")
         self.actions = checks.as_array(actions, "actions").copy()
         if not self.actions.ndim or not self.actions.size:
             raise ValueError(f"actions must have one entry for each action, got {actions!r}")
@@ -133,8 +118,8 @@ class Simulator(eqx.Module):
         for path, leaf in jax.tree.leaves_with_path(self.params):
             if not checks.is_traced(leaf) and np.isnan(leaf).any():
                 raise ValueError(f"params{jax.tree_util.keystr(path)} is NaN")
-        self.terminal = None if terminal is None else _Function.of(terminal, "terminal")
-        self.sensor = None if sensor is None else _Function.of(sensor, "sensor")
+        self.terminal = None if terminal is None else Function.of(terminal, "terminal")
+        self.sensor = None if sensor is None else Function.of(sensor, "sensor")
         self.periods = _periods(periods, "periods")
         self.sensor_periods = _periods(sensor_periods, "sensor_periods")
         if sensor is None and sensor_periods is not None:
@@ -142,11 +127,12 @@ class Simulator(eqx.Module):
         self.hold = checks.whole_number(hold, "hold")
         self.names, self.units = _per_dimension(names, "names"), _per_dimension(units, "units")
         self.region = _region(region)
-        self.name = name
+        self.name, self.code, self._codes = name, "", Memo()
 
         sizes = self._state_sizes()
         if len(set(sizes.values())) > 1:
-            raise ValueError(f"these must have one entry for each dimension, but have {sizes}")
+            lengths = ", ".join(f"{key} has {size}" for key, size in sizes.items())
+            raise ValueError(f"expected one entry for each dimension of the state, but {lengths}")
         turns, self.images = self.observed_periods, 0
         if any(turns) and checks.is_traced(self.sensor_std):
             self.images = 1  # Enough for noise of up to a quarter turn. Past it, the error grows.
@@ -174,8 +160,29 @@ class Simulator(eqx.Module):
 
     def replace(self, **changes: Any) -> "Simulator":
         """A copy with some of the constructor's arguments changed."""
-        options = {k: v for k, v in vars(self).items() if k not in ("dynamics", "images")}
+        options = {k: v for k, v in vars(self).items() if k not in _DERIVED}
         return Simulator(**{"step": self.dynamics, **options, **changes})
+
+    def for_kernels(self, dims: int) -> "Simulator":
+        """A copy to compile for, in the working precision.
+
+        JAX knows a function by its identity alone, so a new model whose step function reads a
+        changed global or attribute would get an old kernel. The copy is marked with what the
+        functions computed when this model was first used.
+        """
+
+        def everything(model: Simulator, state: Array) -> tuple[Array, ...]:
+            return (
+                model.step(state, jnp.asarray(model.actions)[0]),
+                model.has_failed(state),
+                model.observe(state),
+            )
+
+        model, dtype = checks.in_working_precision(self), checks.working_dtype()
+        if (dims, dtype) not in self._codes:
+            self._codes[dims, dtype] = fingerprint(everything, model, np.zeros(dims, dtype))
+        object.__setattr__(model, "code", self._codes[dims, dtype])
+        return model
 
     def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """The state one step later. `action` is an entry of `actions`, not its index."""
@@ -220,10 +227,13 @@ class Simulator(eqx.Module):
     def as_states(self, states: Any, name: str) -> AnyArray:
         """States along the last axis, checked."""
         states = checks.as_array(states, name)
-        if not states.ndim or not states.shape[-1] or self.dims not in (None, states.shape[-1]):
+        if not states.ndim or not states.shape[-1]:
             raise ValueError(
-                f"{name} must have a last axis of length {self.dims or 'dim'}, "
-                f"got shape {states.shape}"
+                f"a state must be a vector, such as [0.5], but {name} has shape {states.shape}"
+            )
+        if self.dims not in (None, states.shape[-1]):
+            raise ValueError(
+                f"{name} must have a last axis of length {self.dims}, got shape {states.shape}"
             )
         checks.require_finite(states, name)
         return states
