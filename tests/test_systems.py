@@ -1,3 +1,4 @@
+import functools
 import math
 
 import gymnasium
@@ -10,6 +11,7 @@ from scipy.linalg import solve_continuous_are
 
 import jempower as jem
 from jempower.lookahead import tree
+from jempower.systems import mechanics
 
 # angle, speed, and 3-step empowerment at sensor_std 0.1 and 0.3, by float64 integration.
 PENDULUM = np.array(
@@ -134,10 +136,16 @@ def test_acrobot_empowerment():
 
 def test_one_model_serves_both_precisions():
     model = jem.systems.acrobot()
-    step = jax.jit(lambda state: model.step(state, np.array([0, 1])))
+    step = functools.partial(jax.jit(model.step), action=np.array([0, 1]))
     single = np.asarray(step(np.ones(4)))
     with jax.enable_x64():
         assert np.asarray(step(np.ones(4))) == pytest.approx(single, abs=1e-5)
+
+
+def test_series_sine():
+    x = np.linspace(-50, 50, 100_001, dtype=np.float32)
+    assert abs(jax.jit(mechanics.sin)(x) - np.sin(x.astype(float))).max() < 2.4e-7
+    assert jax.vmap(jax.grad(mechanics.sin))(x[::50]) == pytest.approx(np.cos(x[::50]), abs=1e-6)
 
 
 def test_bad_parameters():

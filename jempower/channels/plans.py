@@ -18,8 +18,8 @@ MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
 # A pooled point costs about as much as this many lattice points.
 POOLED_COST = 6
 # Each size costs a compilation, so they are few. All are multiples of the vector width.
-LONG_AXIS_SIZES = np.array([16, 32] + [m * 2**e for e in range(4, 24) for m in (3, 4)])
-SHORT_AXIS_SIZES = np.array([8, *LONG_AXIS_SIZES])
+LONG_AXIS_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, *(2 ** np.arange(8, 26))])
+SHORT_AXIS_SIZES = 2 ** np.arange(3, 26)
 ROW_SIZES = np.array([8, 32] + [m * 2**e for e in range(5, 24) for m in (2, 3)])
 
 
@@ -135,15 +135,18 @@ def choose(
         aims: The error to plan each for.
     """
     rows = bucket(counts, ROW_SIZES)
-    points = _points(rows, dims, aims)
     if lengths is None:
-        return np.column_stack([rows, points])
+        return np.column_stack([rows, _points(rows, dims, aims)])
+    # Outcomes with much room between them seldom overlap, and so need fewer points.
+    room = lengths.astype(float).prod(1) / (rows * 7.0**dims)
+    easier = aims * np.clip(room, 1, 4) if dims <= 2 else aims
+    points = _points(rows, dims, easier)
     shapes = _lattice_shapes(lengths, aims)
     sizes = shapes.astype(float)
     # Past two dimensions, shapes vary so much between states that compiling them is the cost.
     cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
     # Where memory caps the pooled points, a lattice that fits is the more accurate.
-    capped = points < _points(rows, dims, aims, np.inf)
+    capped = points < _points(rows, dims, easier, np.inf)
     use = ((cost <= POOLED_COST * points) | capped) & (_lattice_entries(rows, sizes) <= MAX_ENTRIES)
     return np.column_stack([rows, points * ~use, shapes * use[:, None]])
 

@@ -142,5 +142,5 @@ class Pool(NamedTuple):
         first, second = influence.reshape(2, STRETCHES, -1).sum(2)
         deviation = jnp.linalg.norm(first - second)
         # An overlap so thin that no point fell in it leaves no scatter.
-        unseen = 0.1 * jnp.exp(bounds.lower / 2) / self.size
+        unseen = 0.1 * jnp.exp(bounds.lower / 2) / (self.size * widening(self.mixture.dims) ** 2)
         return bounds, DEVIATIONS * deviation + unseen + self.mixture.image_error()

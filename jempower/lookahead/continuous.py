@@ -62,7 +62,7 @@ class ContinuousLookahead:
         self.tol = checks.tolerance(tol, plans.default_tol(observed))
         # States in a chunk: enough to hide the cost of a call. Their rollouts go in groups that
         # stay in a CPU's cache.
-        leaves, group = (2**19, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
+        leaves, group = (2**17, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
         size = max(self.count, 128) * max(dims // 4, 1)
         self._lanes = max(group // size, 1)
         self.chunk = self._lanes * max(leaves // (size * self._lanes), 1)

@@ -67,6 +67,9 @@ class EmpowermentMap(Estimate):
         """The model's description, the horizon and the tolerance."""
         return json.loads(self.settings_json)
 
+    def __hash__(self) -> int:
+        return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
+
     def __repr__(self) -> str:
         if checks.is_traced(self):
             return f"EmpowermentMap(shape={self.value.shape}, traced)"

@@ -139,6 +139,9 @@ class Simulator(eqx.Module):
         elif any(turns) and self.sensor_std.size in (1, len(turns)):
             self.images = images_needed(np.broadcast_to(self.sensor_std, len(turns)), turns)
 
+    def __hash__(self) -> int:
+        return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
+
     def _state_sizes(self) -> dict[str, int]:
         options = {key: getattr(self, key) for key in ("periods", "names", "units", "region")}
         if self.sensor is None and self.sensor_std.ndim:

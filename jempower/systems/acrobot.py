@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike
 from jempower import checks
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray
-from jempower.systems.mechanics import TURN, lqr_gains, runge_kutta, wrap_angle
+from jempower.systems.mechanics import TURN, lqr_gains, runge_kutta, sin, wrap_angle
 
 # Each action is (share of the greatest torque, whether the balance controller acts).
 ACTIONS = ((-1.0, 0.0), (1.0, 0.0), (0.0, 1.0))
@@ -51,10 +51,10 @@ def _step(state: Array, action: Array, p: dict[str, Array]) -> Array:
 
     def rates(x: Array) -> Array:
         shoulder, elbow, v1, v2 = x
-        bend, swing = coupling * jnp.cos(elbow), coupling * jnp.sin(elbow)
+        bend, swing = coupling * jnp.cos(elbow), coupling * sin(elbow)
         m11, m12 = inner + outer + 2 * bend, outer + bend
-        hang = moment2 * jnp.sin(shoulder + elbow)
-        force1 = swing * v2 * (2 * v1 + v2) - moment1 * jnp.sin(shoulder) - hang
+        hang = moment2 * sin(shoulder + elbow)
+        force1 = swing * v2 * (2 * v1 + v2) - moment1 * sin(shoulder) - hang
         force2 = torque - swing * v1**2 - hang
         determinant = m11 * outer - m12**2
         a1, a2 = outer * force1 - m12 * force2, m11 * force2 - m12 * force1

@@ -28,6 +28,20 @@ def runge_kutta(rates: Callable[[Array], Array], state: Array, duration: ArrayLi
     return lax.fori_loop(0, SUBSTEPS, substep, state)
 
 
+def sin(x: Array) -> Array:
+    """jnp.sin, within two roundings. In float32 it is a series, since XLA's is scalar on CPU."""
+    if x.dtype != jnp.float32:
+        return jnp.sin(x)
+    half_turns = lax.round(x / math.pi, lax.RoundingMethod.TO_NEAREST_EVEN)
+    # Pi in two parts, of which the first is so short that its multiples are exact.
+    rest = (x - half_turns * 3.140625) - half_turns * (math.pi - 3.140625)
+    series: ArrayLike = 0.0
+    for power in range(11, 1, -2):
+        series = (series + (-1) ** (power // 2) / math.factorial(power)) * rest**2
+    value = rest + rest * series
+    return jnp.where(half_turns.astype(int) & 1, -value, value)
+
+
 def wrap_angle(angle: Array) -> Array:
     """The same angle in [-pi, pi]."""
     return angle - TURN * jnp.round(angle / TURN)

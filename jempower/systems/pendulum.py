@@ -8,14 +8,14 @@ from jaxtyping import Array, ArrayLike
 
 from jempower import checks
 from jempower.models.simulator import Simulator
-from jempower.systems.mechanics import TURN, runge_kutta, wrap_angle
+from jempower.systems.mechanics import TURN, runge_kutta, sin, wrap_angle
 
 
 def _step(state: Array, torque: Array, p: dict[str, Array]) -> Array:
     inertia, weight = p["mass"] * p["length"] ** 2, p["mass"] * p["gravity"] * p["length"]
 
     def rates(x: Array) -> Array:
-        return jnp.stack([x[1], (weight * jnp.sin(x[0]) - p["friction"] * x[1] + torque) / inertia])
+        return jnp.stack([x[1], (weight * sin(x[0]) - p["friction"] * x[1] + torque) / inertia])
 
     angle, speed = runge_kutta(rates, state, p["dt"])
     return jnp.stack([wrap_angle(angle), jnp.clip(speed, -p["max_speed"], p["max_speed"])])
