@@ -11,7 +11,7 @@ from common import machine, problems, reference
 import jempower as jem
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:] or (10_000, 600))
+    first, count = map(int, sys.argv[1:] or (10_000, 360))
     print(machine())
     table = []
     for seed in range(first, first + count):

@@ -46,7 +46,9 @@ def _roundoff(model: Simulator, expanded: tree.Tree, seen: Array, once: Array, s
     amplified = jnp.where(
         leaves.failed[probes], 0, _nudge_size(model, expanded.nudged, seen[probes])
     )
-    return jnp.maximum(once * (1 + steps) / 2, amplified.mean())
+    # What chaos adds differs from sequence to sequence, so over many it averages out.
+    share = min(1, 3 / len(seen) ** 0.5)
+    return jnp.maximum(once * (1 + steps) / 2, share * amplified.mean())
 
 
 @functools.partial(jax.jit, static_argnames="horizon")
