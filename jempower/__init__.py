@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from jempower.maps.files import load_map as load_map
     from jempower.maps.grid import Grid as Grid
     from jempower.maps.hubs import hubs as hubs
+    from jempower.maps.information import mutual_information as mutual_information
     from jempower.maps.result import EmpowermentMap as EmpowermentMap
     from jempower.maps.run import empowerment_map as empowerment_map
-    from jempower.maps.run import mutual_information as mutual_information
     from jempower.models.simulator import Simulator as Simulator
     from jempower.models.tabular import TabularMDP as TabularMDP
     from jempower.results import AccuracyWarning as AccuracyWarning
@@ -47,7 +47,7 @@ _HOMES = {
     "gaussian_mixture_capacity": "channels.gaussian",
     "hubs": "maps.hubs",
     "load_map": "maps.files",
-    "mutual_information": "maps.run",
+    "mutual_information": "maps.information",
 }
 __all__ = [*_HOMES, *_SUBPACKAGES]
 

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -67,6 +68,15 @@ def test_open_grid(horizon):
 def test_box_world_in_bits(options, least, greatest):
     bits = jem.empowerment_map(box_world(size=13, **options), horizon=5).value / math.log(2)
     assert [bits.min(), bits.max()] == pytest.approx([least, greatest], abs=0.005)
+
+
+def test_format_version_1_opens_with_its_layout_and_sequences():
+    result = jem.load_map(Path(__file__).parent / "data" / "taxi-format-1.nc")
+    assert result.layout.cells[:, 1:].tolist() == [[0, 0], [2, 2]]
+    assert result.value == pytest.approx([2.1408, 1.8897], abs=6e-5)
+    assert result.distribution.sum(1) == pytest.approx([1, 1])
+    assert result.sequences.shape == (*result.distribution.shape, 3)
+    assert result.plot()[1].get_title() == "taxi, in the car, bound for R"
 
 
 def test_walls_and_slip():
