@@ -44,9 +44,14 @@ def count_sequences(
     return actions**horizon
 
 
+def place_values(actions: int, horizon: int) -> np.ndarray:
+    """A sequence's number is its action indices, as digits, times these."""
+    return actions ** np.arange(horizon - 1, -1, -1, dtype=np.int32)
+
+
 def sequences(actions: int, horizon: int) -> np.ndarray:
     """[sequence, step]: the action indices of each leaf, in the order that `expand` gives."""
-    places = actions ** np.arange(horizon - 1, -1, -1, dtype=np.int32)
+    places = place_values(actions, horizon)
     return np.arange(actions**horizon, dtype=np.int32)[:, None] // places % actions
 
 
@@ -102,5 +107,4 @@ def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
         # Fused into the next level, each prefix would be simulated again for every leaf.
         nodes = stored(jax.vmap(advance)(*stored((parents, jnp.asarray(model.actions)[taken]))))
     leaves = jax.tree.map(lambda x: x[:-4], nodes)
-    places = count ** np.arange(levels - 1, -1, -1)
-    return Tree(leaves, nodes.state[-4:].reshape(2, 2, -1), probes @ places)
+    return Tree(leaves, nodes.state[-4:].reshape(2, 2, -1), probes @ place_values(count, levels))

@@ -24,7 +24,7 @@ def _policy(distribution: Any, actions: int, horizon: int) -> np.ndarray:
                 f"the distribution is for horizon {distribution.sequences.shape[1]}, not {horizon}"
             )
         count = tree.count_sequences(actions, horizon, way_out="or give a weight for each action")
-        places = distribution.sequences @ actions ** np.arange(horizon - 1, -1, -1)
+        places = distribution.sequences @ tree.place_values(actions, horizon)
         distribution = np.bincount(places, distribution.distribution, count)
     policy = (
         np.ones(actions) / actions
