@@ -12,7 +12,9 @@ from jempower.maps.workers import thread_count
 
 # The tests' independent answers and random problems serve the benchmarks too.
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-problems, reference = map(importlib.import_module, ("problems", "reference"))
+problems, reference, reference_gp = map(
+    importlib.import_module, ("problems", "reference", "reference_gp")
+)
 
 
 def timed(function):

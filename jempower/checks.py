@@ -36,7 +36,8 @@ def in_working_precision(tree: Any) -> Any:
     """
 
     def convert(x: Any) -> Any:
-        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) if isinstance(x, np.ndarray) else x
+        wide = isinstance(x, np.ndarray) and x.itemsize >= 8
+        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) if wide else x
 
     return jax.tree.map(convert, tree)
 
@@ -104,6 +105,20 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return int(value)
+
+
+def as_covariance(values: Any, name: str, dims: int) -> AnyArray:
+    """A symmetric matrix with no negative eigenvalue."""
+    matrix = as_floats(values, name)
+    if matrix.shape != (dims, dims):
+        raise ValueError(f"{name} must have shape {(dims, dims)}, got shape {matrix.shape}")
+    require_finite(matrix, name)
+    if not is_traced(matrix):
+        scale = np.sqrt(np.abs(matrix.diagonal())) + 1e-150
+        scaled = matrix / np.outer(scale, scale)
+        if np.abs(scaled - scaled.T).max() > 1e-4 or np.linalg.eigvalsh(scaled)[0] < -1e-4:
+            raise ValueError(f"{name} must be symmetric and positive semi-definite")
+    return matrix
 
 
 def are_distributions(rows: AnyArray) -> AnyArray:

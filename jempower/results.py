@@ -22,6 +22,8 @@ class Status(enum.IntEnum):
     TOO_LARGE = 4
     INVALID_INPUT = 5
     DIVERGED = 6
+    LOWER_BOUND = 7
+    BUDGET_LIMIT = 8
 
     @property
     def message(self) -> str:
@@ -40,12 +42,20 @@ _MESSAGES = {
         "the integration is too coarse for tol; loosen tol or, under jit, pass a larger plan"
     ),
     Status.TOO_LARGE: (
-        "the outcomes are too many to compare in memory; shorten the horizon or use fewer actions"
+        "the outcomes are too many to compare in memory; shorten the horizon, use fewer actions, "
+        "or keep only some sequences with budget="
     ),
     Status.INVALID_INPUT: "the input is not valid; repeat the call outside jit to see the cause",
     Status.DIVERGED: (
         "the dynamics gave NaN or infinity; use a smaller time step, or mark such states "
         "with terminal="
+    ),
+    Status.LOWER_BOUND: (
+        "sequences were pruned, so the value is a lower bound; it is within tol of the capacity "
+        "of those that were kept"
+    ),
+    Status.BUDGET_LIMIT: (
+        "outcomes far from all that were kept had to be dropped; raise budget, or raise the noise"
     ),
 }
 
@@ -79,27 +89,34 @@ class Result(Estimate):
     Attributes:
         distribution: The best weights over a channel's rows, or over `sequences`.
         sequences: For empowerment, one row of action indices for each weight.
+        uncertainty: For a learned model, about how many nats its ignorance may hide.
     """
 
     distribution: AnyArray = None
     sequences: AnyArray = None
+    uncertainty: AnyArray = None
 
     def __repr__(self) -> str:
         if isinstance(self.value, jax.core.Tracer) or np.shape(self.value) != ():
             return super().__repr__()
+        doubt = "" if self.uncertainty is None else f", uncertainty={float(self.uncertainty):.2g}"
         return (
             f"Result(value={float(self.value):.6g}, error={float(self.error):.2g}, "
-            f"status={Status(int(self.status)).name})"
+            f"status={Status(int(self.status)).name}{doubt})"
         )
 
 
 def shortfalls(estimate: Estimate) -> list[str]:
-    """One sentence for each way in which concrete values missed their tolerance."""
+    """One sentence for each way in which concrete values missed their tolerance.
+
+    A lower bound is no shortfall, since it comes only to those who ask for pruning.
+    """
     status, error = np.ravel(estimate.status), np.ravel(estimate.error)
     sentences = []
-    for code in map(Status, np.unique(status[status != Status.CONVERGED])):
+    for code in map(Status, np.setdiff1d(status, [Status.CONVERGED, Status.LOWER_BOUND])):
         worst = error[status == code].max()
         outcome = "no value" if np.isnan(worst) else f"an error of up to {worst:.2g} nats"
+        outcome = "a value that the budget caps" if code == Status.BUDGET_LIMIT else outcome
         count = f"{np.sum(status == code):,} of {status.size:,} states have"
         subject = "the result has" if status.size == 1 else count
         sentences.append(f"{subject} {outcome}: {code.message}")

@@ -1,8 +1,14 @@
+import math
 import os
+import sys
 
 import jax
+import problems
 import pytest
 from hypothesis import settings
+
+import jempower as jem
+from jempower import cli
 
 os.environ["MPLBACKEND"] = "agg"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -31,3 +37,26 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def learned_pendulum():
+    pendulum = jem.systems.pendulum()
+    data = problems.random_transitions(pendulum, 400, [math.pi, 10])
+    labels = {key: getattr(pendulum, key) for key in ("periods", "names", "units", "region")}
+    return jem.gp.fit(*data, sensor_std=0.1, **labels)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, and gives its exit code and its two outputs."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["jempower", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -52,3 +52,13 @@ def random_world(seed):
     transitions = random_table(rng, (states, actions, states), rng.integers(1, 4))
     sensor = random_table(rng, (states, 4), rng.integers(1, 3)) if rng.random() < 0.5 else None
     return transitions, sensor
+
+
+def random_transitions(model, count, reach, seed=0):
+    """States drawn evenly from within `reach` of 0, random actions, and where they lead."""
+    import jax
+
+    rng = np.random.default_rng(seed)
+    states = rng.uniform(-1, 1, (count, len(reach))) * reach
+    actions = model.actions[rng.integers(model.num_actions, size=count)]
+    return states, actions, np.array(jax.jit(jax.vmap(model.step))(states, actions), float)

@@ -7,7 +7,6 @@ import matplotlib.image
 import pytest
 
 import jempower as jem
-from jempower import cli
 
 MODELS = """
 import jax.numpy as jnp
@@ -25,20 +24,9 @@ broken = jem.Simulator(lambda state, action: 1 / 0, [0, 1], sensor_std=1, period
 """
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder, and gives its exit code and its two outputs."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+@pytest.fixture(autouse=True)
+def models_file(tmp_path):
     (tmp_path / "mine.py").write_text(MODELS)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["jempower", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_pendulum(command):

@@ -9,6 +9,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 Tree = TypeVar("Tree")
+# Up to this many dimensions, matrix algebra is written out, so that XLA fuses it into one loop.
+UNROLLED_DIMS = 8
 
 
 @functools.partial(jax.jit, inline=True)
@@ -72,7 +74,36 @@ def wrap(x: Array, period: ArrayLike) -> Array:
     return x - period * lax.round(x * frequency, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def product(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Array, "... i j"]:
+    """a @ b for stacks of small matrices, where a library call for each would cost more."""
+    if a.shape[-1] > UNROLLED_DIMS or not a.shape[-1]:
+        return dot(a, b)
+    terms = (a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1]))
+    return functools.reduce(jnp.add, terms)
+
+
 def invert_triangular(factors: Float[Array, "... dim dim"]) -> Float[Array, "... dim dim"]:
     """The inverses of lower-triangular matrices."""
     identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
-    return lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
+    if not 0 < factors.shape[-1] <= UNROLLED_DIMS // 2:
+        return lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
+    rows: list[Array] = []
+    for k in range(factors.shape[-1]):
+        known = sum(factors[..., k, j, None] * row for j, row in enumerate(rows))
+        rows.append((identity[..., k, :] - known) / factors[..., k, k, None])
+    return jnp.stack(rows, -2)
+
+
+def cholesky(matrices: Float[Array, "... dim dim"]) -> Float[Array, "... dim dim"]:
+    """Lower factors of covariances that may be singular, or slightly negative from rounding.
+
+    A direction without variance gets a column of zeros, and finite gradients.
+    """
+    index, rest, columns = jnp.arange(matrices.shape[-1]), matrices, []
+    for k in range(matrices.shape[-1]):
+        pivot = rest[..., k, k, None]
+        flat = pivot <= jnp.finfo(matrices.dtype).eps * jnp.abs(matrices[..., k, k, None])
+        column = rest[..., k] * lax.rsqrt(jnp.where(flat, 1, pivot))
+        columns.append(jnp.where(flat | (index < k), 0, column))
+        rest = rest - columns[-1][..., :, None] * columns[-1][..., None, :]
+    return jnp.stack(columns, -1) if columns else matrices

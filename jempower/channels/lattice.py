@@ -1,9 +1,9 @@
-"""Integration on a lattice, for shared noise in few dimensions.
+"""Integration on a lattice, in few dimensions.
 
 Each action's density is sampled on one set of points and rescaled to sum to 1. The result is a
-true discrete channel, and it factorises over the axes, so that an iteration is two small matrix
-products. A second lattice, half a cell away on every axis, has the opposite leading error: the
-mean of the two is the value, and their difference measures the error.
+true discrete channel. With shared noise it factorises over the axes, so that an iteration is two
+small matrix products. A second lattice, half a cell away on every axis, has the opposite leading
+error: the mean of the two is the value, and their difference measures the error.
 """
 
 import functools
@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.channels.arithmetic import column_sums, dot, safe_log, stored
+from jempower.channels import own_noise
+from jempower.channels.arithmetic import at_least, column_sums, dot, safe_log, stored
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 
@@ -54,6 +55,18 @@ class Separable(NamedTuple):
         return -self.entropies - column_sums(expected)
 
 
+class Dense(NamedTuple):
+    """A channel whose row a is `scales[a] * densities[a]`."""
+
+    densities: Float[Array, "action point"]
+    scales: Float[Array, " action"]
+    entropies: Float[Array, " action"]
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        log_mixture = safe_log(dot(weights * self.scales, self.densities))
+        return -self.entropies - self.scales * dot(self.densities, log_mixture)
+
+
 def _transpose(x: Array) -> Array:
     # Left to itself, XLA folds this into the next product, which a CPU then runs ten times slower.
     return lax.optimization_barrier(x.T)
@@ -67,11 +80,15 @@ class Cover(NamedTuple):
 
     @classmethod
     def of(cls, mixture: Mixture, tol: Array) -> "Cover":
-        spans = lax.stop_gradient(2 * jnp.abs(mixture.means).max(1))
         # Far enough beyond the outermost means that the tails cost a tenth of tol.
         reach = jnp.sqrt(2 * jnp.log(jnp.maximum(10 * TAIL_ERROR * mixture.dims / tol, 20.0)))
         periods = jnp.stack([0 * reach if p is None else p for p in mixture.periods])
-        lengths = jnp.where(periods > 0, periods, spans + 2 * reach)
+        if mixture.factors is None:
+            halves = lax.stop_gradient(jnp.abs(mixture.means).max(1)) + reach
+        else:
+            high, low = own_noise.extent(mixture.means, mixture.factors, reach)
+            halves = jnp.maximum(high, -low)
+        lengths = jnp.where(periods > 0, periods, 2 * halves)
         tails = TAIL_ERROR * jnp.exp(-0.5 * reach**2) * (periods == 0).sum()
         return cls(lengths, tails + mixture.image_error())
 
@@ -99,7 +116,7 @@ class Lattice(NamedTuple):
         shares = np.repeat([[0, 1, 0.5], [0.07, 0, 0]], [dims, dims, len(waves) - 2 * dims], axis=1)
         blind, likely = (shares * errors).sum(1)
         lattice = cls(mixture, shape, steps, cover.error + blind, likely)
-        if mixture.images:
+        if mixture.images or not mixture.shared:
             return lattice
         roots = [
             jnp.exp(-0.25 * lattice._offsets(k, n + 1, 0.25) ** 2) for k, n in enumerate(shape)
@@ -114,9 +131,25 @@ class Lattice(NamedTuple):
         """What will probably be left of `tol` after the integration error."""
         return 0.97 * tol - self.blind_error - self.likely_error
 
+    def _points(self, axis: int, count: int, start: float) -> Float[Array, " point"]:
+        return self.steps[axis] * (np.arange(count) + start - self.shape[axis] / 2)
+
     def _offsets(self, axis: int, count: int, start: float) -> Float[Array, "point action"]:
-        points = (np.arange(count) + start - self.shape[axis] / 2) * self.steps[axis]
+        points = self._points(axis, count, start)
         return self.mixture.along(axis, points[:, None] - self.mixture.means[axis])
+
+    def _dense(self, factors: Array, second: bool) -> Dense:
+        axes = [self._points(k, n, 0.75 if second else 0.25) for k, n in enumerate(self.shape)]
+        points = stored([x.ravel() for x in jnp.meshgrid(*axes, indexing="ij")])
+
+        def offsets() -> list[Array]:
+            return [x - mean[:, None] for x, mean in zip(points, self.mixture.means, strict=True)]
+
+        (logs,) = own_noise.exponents(factors, offsets, self.mixture.periods, (1.0,))
+        logs = at_least(logs, -60)  # A row that misses every point must not sum to 0.
+        densities, ones = jnp.exp(logs), jnp.ones_like(points[0])
+        scales = 1 / dot(densities, ones)
+        return Dense(densities, scales, -jnp.log(scales) - scales * dot(densities * logs, ones))
 
     def _axis(self, axis: int, second: bool) -> tuple[Array, Array]:
         """Each action's density at the points of one axis, and its log, as [point, action]."""
@@ -129,8 +162,10 @@ class Lattice(NamedTuple):
             return roots[:-1] * roots[1:], -0.5 * offsets**2 - self.steps[axis] ** 2 / 8
         return roots[:-1] ** 2, -0.5 * offsets**2
 
-    def channel(self, second: bool = False) -> Separable:
+    def channel(self, second: bool = False) -> Separable | Dense:
         """The channel on the first lattice, or on the second."""
+        if self.mixture.factors is not None:
+            return self._dense(self.mixture.factors, second)
         factors, totals, entropies = [], [], []
         for axis in range(len(self.shape)):
             density, log_density = self._axis(axis, second)
@@ -144,7 +179,7 @@ class Lattice(NamedTuple):
             rest = (rest[:, None] * factor).reshape(-1, self.mixture.rows)
         return Separable(first, rest, _transpose(rest), functools.reduce(jnp.add, entropies))
 
-    def refine(self, channel: Separable, bounds: Bounds) -> tuple[Bounds, Array]:
+    def refine(self, channel: Separable | Dense, bounds: Bounds) -> tuple[Bounds, Array]:
         """Bounds corrected by the second lattice, and the integration error left in them."""
         weights = bounds.distribution
         aliasing = (self.channel(second=True).divergences(weights) - bounds.divergences) / 2

@@ -12,9 +12,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jempower.channels.arithmetic import at_least, dot, invert_triangular, wrap
+from jempower.channels import own_noise
+from jempower.channels.arithmetic import at_least, dot, invert_triangular, product, wrap
 
-MAX_LATTICE_DIMS = 4
+# With unequal covariances a lattice does not factorise, so it pays in fewer dimensions.
+MAX_LATTICE_DIMS, MAX_DENSE_LATTICE_DIMS = 4, 2
 # An angle whose noise exceeds this share of a turn carries under 1e-12 nats. Capping the noise
 # there bounds the number of periodic images.
 MAX_NOISE_IN_TURNS = 0.85
@@ -28,7 +30,7 @@ OVERLAP_DECAY = 0.3
 
 
 class Mixture(eqx.Module):
-    """Centred Gaussians. Where the noise is shared, lengths are in its deviations.
+    """Centred Gaussians. Where a lattice applies, lengths are in the least noise's deviations.
 
     Attributes:
         factors: Cholesky factors of the covariances, or None for shared unit noise.
@@ -55,9 +57,12 @@ class Mixture(eqx.Module):
         return self.means.shape[-1]
 
     @property
-    def separable(self) -> bool:
-        """Whether a lattice can integrate it."""
-        return self.factors is None and self.dims <= MAX_LATTICE_DIMS
+    def shared(self) -> bool:
+        return self.factors is None
+
+    @property
+    def suits_lattice(self) -> bool:
+        return self.dims <= (MAX_LATTICE_DIMS if self.shared else MAX_DENSE_LATTICE_DIMS)
 
     def take(self, rows: Array) -> "Mixture":
         """These rows. An index past the end gives an inactive copy of the last."""
@@ -86,6 +91,8 @@ class Mixture(eqx.Module):
     def image_error(self) -> ArrayLike:
         """A bound, in nats, on what the turns that `density` leaves out contribute."""
         periods = [p for p in self.periods if p is not None]
+        if not self.shared:
+            return sum(own_noise.WRAPPING_ERROR * (p > 0) for p in periods)
         return sum(jnp.exp(-0.5 * ((self.images + 0.5) * p) ** 2) * (p > 0) for p in periods)
 
     def overlap(self) -> Float[Array, "action action"]:
@@ -95,9 +102,9 @@ class Mixture(eqx.Module):
             squares = sum(x**2 for x in offsets)
         else:  # The sum of the two Kullback-Leibler divergences takes the squared distance's place.
             inverses = invert_triangular(self.factors)
-            precisions = dot(inverses.mT, inverses).reshape(self.rows, -1)
-            covariances = dot(self.factors, self.factors.mT).reshape(self.rows, -1)
-            twice_kl = (dot(inverses, jnp.stack(offsets, 1)) ** 2).sum(1)
+            precisions = product(inverses.mT, inverses).reshape(self.rows, -1)
+            covariances = product(self.factors, self.factors.mT).reshape(self.rows, -1)
+            twice_kl = own_noise.squared_distances(self.factors, offsets)
             twice_kl += dot(precisions, covariances.T) - self.dims
             squares = jnp.maximum(twice_kl + twice_kl.T, 0) / 2 * (1 - jnp.eye(self.rows))
         # (1 - x/32)^32 is as good as exp(-x) here, at a third of the cost.
@@ -117,11 +124,30 @@ def _to_principal_axes(x: Float[Array, "dim action"], allowed: ArrayLike) -> Arr
     """
     axes = list(x)
     for i, j in list(itertools.combinations(range(len(x)), 2)) * (1 if len(x) == 2 else 2):
-        u, v = lax.stop_gradient((axes[i], axes[j]))
-        angle = jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
-        axes[i], axes[j] = cos * axes[i] + sin * axes[j], cos * axes[j] - sin * axes[i]
+        axes[i], axes[j] = _turn(axes[i], axes[j], _principal_angle(axes[i], axes[j], allowed))
     return jnp.stack(axes)
+
+
+def _principal_angle(u: Array, v: Array, allowed: ArrayLike) -> Array:
+    u, v = lax.stop_gradient((u, v))
+    return jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
+
+
+def _turn(u: Array, v: Array, angle: Array) -> tuple[Array, Array]:
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return cos * u + sin * v, cos * v - sin * u
+
+
+def _centred(
+    means: Float[Array, "action dim"], active: Array, periods: Sequence[float | None]
+) -> Float[Array, "dim action"]:
+    """The means about 0, with angles cut open. Inactive rows go to 0, and widen no extent."""
+    weights = (active / jnp.maximum(active.sum(), 1)).astype(means.dtype)
+    # Subtracting one of the means is exact for those near it, however far all are from 0.
+    x = (means - means[jnp.argmax(active)]).T
+    if any(periods):
+        x = jnp.stack([_unwrap(axis, p, weights) for axis, p in zip(x, periods, strict=True)])
+    return jnp.where(active, x - dot(x, weights)[:, None], 0)
 
 
 def with_shared_noise(
@@ -133,15 +159,10 @@ def with_shared_noise(
 ) -> Mixture:
     """Whiten and centre finite means, and turn them so that a small lattice covers them."""
     size = jnp.where(active, jnp.abs(means.T / std[:, None]), 0).max()
-    weights = (active / jnp.maximum(active.sum(), 1)).astype(means.dtype)
-    # Subtracting one of the means is exact for those near it, however far all are from 0.
-    x = (means - means[jnp.argmax(active)]).T
-    periods = periods or [None] * len(x)
+    periods = periods or [None] * len(std)
     if any(periods):
         std = jnp.minimum(std, np.array([MAX_NOISE_IN_TURNS * (p or np.inf) for p in periods]))
-        x = jnp.stack([_unwrap(axis, p, weights) for axis, p in zip(x, periods, strict=True)])
-    # Inactive rows go to the centre, where they widen no extent.
-    x = jnp.where(active, (x - dot(x, weights)[:, None]) / std[:, None], 0)
+    x = _centred(means, active, periods) / std[:, None]
     closed = tuple(
         None if p is None else jnp.where(p / std[k] - jnp.ptp(x[k]) < CLEARANCE, p / std[k], 0)
         for k, p in enumerate(periods)
@@ -166,15 +187,34 @@ def with_own_noise(
     means: Float[Array, "action dim"],
     factors: Float[Array, "action dim dim"],
     active: Bool[Array, " action"],
+    periods: Sequence[float | None] = (),
 ) -> Mixture:
-    """Centre finite means, and bring each axis to the noise's typical scale."""
-    scale = lax.stop_gradient(jnp.exp(jnp.log(jnp.abs(factors).max(2)).mean(0)))
+    """Centre finite means, and bring each axis to the noise's scale. Angles must come last."""
+    dims = means.shape[1]
+    periods = periods or [None] * dims
+    factors = jnp.where(active[:, None, None], factors, factors[jnp.argmax(active)])
+    scale = jnp.exp(jnp.log(jnp.abs(lax.stop_gradient(factors)).max(2)).mean(0))
+    if dims <= MAX_DENSE_LATTICE_DIMS:
+        scale *= own_noise.least_deviation(lax.stop_gradient(factors) / scale[:, None]).min()
     factors = factors / scale[:, None]
-    shift = dot(jnp.abs(invert_triangular(factors)), jnp.abs(means / scale)[..., None]).max()
+    sizes = jnp.where(active[:, None], jnp.abs(means / scale), 0)
+    shift = product(jnp.abs(invert_triangular(factors)), sizes[..., None]).max()
     # A factor that was itself rounded is wrong by up to eps times the condition of the covariance.
     condition = (jnp.abs(factors).max(2) / jnp.diagonal(factors, axis1=1, axis2=2)).max()
     roundoff = lax.stop_gradient(jnp.finfo(means.dtype).eps * (shift + condition))
-    return Mixture(((means - means[0]) / scale).T, factors, (None,) * len(scale), active, roundoff)
+
+    x = _centred(means, active, periods) / scale[:, None]
+    spans = jnp.subtract(*own_noise.extent(x, factors, CLEARANCE / 2))
+    closed = tuple(
+        None if p is None else jnp.where(p / scale[k] < spans[k], p / scale[k], 0)
+        for k, p in enumerate(periods)
+    )
+    if dims == 2:
+        angle = _principal_angle(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
+        x = jnp.stack(_turn(x[0], x[1], angle))
+        factors = own_noise.triangular(factors, *_turn(factors[:, 0], factors[:, 1], angle))
+    x -= jnp.add(*own_noise.extent(x, factors, 4.0))[:, None] / 2
+    return Mixture(x, factors, closed, active, roundoff)
 
 
 def first_of_equals(mixture: Mixture, resolution: ArrayLike) -> Int[Array, " action"]:

@@ -44,7 +44,7 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
     Only the first `kept` weights of each distribution are returned.
     """
     mixture = problems.mixture
-    (batch, dims, rows), dtype = mixture.means.shape, mixture.means.dtype
+    (batch, dims, _), dtype = mixture.means.shape, mixture.means.dtype
     counts, lengths = np.asarray(problems.distinct), np.asarray(problems.cover.lengths)
     attempts: Attempt | None = None
     solved = np.zeros(batch, bool)
@@ -55,7 +55,7 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
         padded[: len(members)], solved[members] = members, True
         arguments = problems, padded, np.int32(len(members)), tol, thorough
         new = batching.call(
-            attempt_members, plan.entries(rows), batch, *arguments, plan=plan, kept=kept
+            attempt_members, plan.entries(mixture), batch, *arguments, plan=plan, kept=kept
         )
         attempts = attempts or jax.tree.map(lambda x: np.zeros_like(x[:batch]), new)
         for whole, part in zip(jax.tree.leaves(attempts), new, strict=True):
@@ -73,14 +73,13 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
 
     pending = np.arange(count)
     if plan is not None:
-        run(pending, plans.checked(plan, rows, dims, mixture.separable), thorough=True)
+        run(pending, plans.checked(plan, mixture), thorough=True)
         return results()
     # No plan gets under the rounding, so none is chosen for less.
     aims = np.full(count, max(tol, 20 * np.finfo(dtype).eps))
-    last = np.zeros((count, 2 + dims * mixture.separable), int)
+    last = np.zeros((count, 2 + dims * mixture.suits_lattice), int)
     for round_ in range(MAX_ROUNDS):
-        needs = lengths[pending] if mixture.separable else None
-        chosen = plans.choose(counts[pending], needs, dims, aims[pending])
+        chosen = plans.choose(mixture, counts[pending], lengths[pending], aims[pending])
         # A lattice that nearly met tol is solved again thoroughly, which compiles nothing.
         new = (chosen != last[pending]).any(1) | ((round_ == 1) & (chosen[:, 1] == 0))
         last[pending] = chosen

@@ -7,7 +7,7 @@ import numpy as np
 
 from jempower import checks
 from jempower.channels import lattice
-from jempower.channels.mixture import MAX_LATTICE_DIMS
+from jempower.channels.mixture import MAX_DENSE_LATTICE_DIMS, MAX_LATTICE_DIMS, Mixture
 
 # Numbers in a kernel's largest array. A kernel holds about three such arrays.
 MAX_ENTRIES = 2**27
@@ -15,8 +15,9 @@ FEWEST_POINTS = 1024
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
 MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
-# A pooled point costs about as much as this many lattice points.
-POOLED_COST = 6
+# A pooled point costs about as much as this many points of a lattice that factorises, or of one
+# that does not.
+POOLED_COST, POOLED_COST_DENSE = 6, 1.5
 # Each size costs a compilation, so they are few. All are multiples of the vector width.
 LONG_AXIS_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, *(2 ** np.arange(8, 26))])
 SHORT_AXIS_SIZES = 2 ** np.arange(3, 26)
@@ -31,8 +32,8 @@ class Plan:
     is `PLAN_TOO_SMALL`.
 
     Attributes:
-        lattice: Points along each principal axis of the outcomes, longest axis first. For shared
-            noise in up to four dimensions.
+        lattice: Points along each principal axis of the outcomes, longest axis first. For up to
+            two dimensions, or four if the noise is shared.
         points: Quasi-random points in all: a power of two, at least 1,024 and 8 for each row.
         rows: Room for this many distinct outcomes. By default, for all.
     """
@@ -55,30 +56,31 @@ class Plan:
         """The rows that the kernel holds, for a channel with this many."""
         return min(self.rows or math.inf, rows_for(rows))  # type: ignore[return-value]
 
-    def entries(self, rows: int) -> int:
-        """The numbers in the largest array, for a channel with this many rows."""
-        rows = self.room(rows)
+    def entries(self, mixture: Mixture) -> int:
+        """The numbers in the largest array."""
+        rows = self.room(mixture.rows)
         if self.points:
             return rows * self.points
-        return int(_lattice_entries(rows, np.array(self.lattice, float)))
+        return int(_lattice_entries(rows, np.array(self.lattice, float), mixture.shared))
 
 
-def checked(plan: Plan, rows: int, dims: int, separable: bool) -> Plan:
+def checked(plan: Plan, mixture: Mixture) -> Plan:
     """A user's plan, if it suits the channel and fits in memory."""
+    rows, dims = mixture.rows, mixture.dims
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a jempower.Plan, got {plan!r}")
-    if plan.lattice and not separable:
+    if plan.lattice and not mixture.suits_lattice:
         raise ValueError(
-            f"a lattice needs shared noise in at most {MAX_LATTICE_DIMS} dimensions; "
-            "use Plan(points=...)"
+            f"a lattice needs shared noise in at most {MAX_LATTICE_DIMS} dimensions, or at most "
+            f"{MAX_DENSE_LATTICE_DIMS} dimensions otherwise; use Plan(points=...)"
         )
     if plan.lattice and len(plan.lattice) != dims:
         raise ValueError(f"the lattice must have {dims} sizes, got {plan.lattice}")
     if 0 < plan.points < (least := POINTS_PER_ROW * plan.room(rows)):
         raise ValueError(f"points must be at least {least} for this many rows, got {plan.points}")
-    if plan.entries(rows) > MAX_ENTRIES:
+    if plan.entries(mixture) > MAX_ENTRIES:
         raise checks.TooLargeError(
-            f"{plan} needs arrays of {plan.entries(rows):.2g} numbers, and the limit is "
+            f"{plan} needs arrays of {plan.entries(mixture):.2g} numbers, and the limit is "
             f"{MAX_ENTRIES:.2g}; use a smaller plan or fewer action sequences"
         )
     return plan
@@ -98,8 +100,10 @@ def rows_for(count: int) -> int:
     return int(bucket(count, ROW_SIZES))
 
 
-def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray) -> np.ndarray:
+def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray, shared: bool) -> np.ndarray:
     rest = shape[..., 1:].prod(-1)
+    if not shared:
+        return rows * shape[..., 0] * rest
     return np.maximum(rows * (shape[..., 0] + rest), shape[..., 0] * rest)
 
 
@@ -124,22 +128,21 @@ def _points(
     return np.where(points >= fewest, points, 0).astype(int)
 
 
-def choose(
-    counts: np.ndarray, lengths: np.ndarray | None, dims: int, aims: np.ndarray
-) -> np.ndarray:
+def choose(like: Mixture, counts: np.ndarray, lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
     """The cheapest bucketed plan for each of several mixtures, as rows for `from_row`.
 
     Args:
+        like: Gives the dimensions, and whether the noise is shared.
         counts: Distinct outcomes in each.
-        lengths: [mixture, dim], what a lattice must cover; None if no lattice applies.
+        lengths: [mixture, dim], what a lattice must cover.
         aims: The error to plan each for.
     """
-    rows = bucket(counts, ROW_SIZES)
-    if lengths is None:
+    rows, dims = bucket(counts, ROW_SIZES), like.dims
+    if not like.suits_lattice:
         return np.column_stack([rows, _points(rows, dims, aims)])
     # Outcomes with much room between them seldom overlap, and so need fewer points.
     room = lengths.astype(float).prod(1) / (rows * 7.0**dims)
-    easier = aims * np.clip(room, 1, 4) if dims <= 2 else aims
+    easier = aims * np.clip(room, 1, 4) if dims <= 2 and like.shared else aims
     points = _points(rows, dims, easier)
     shapes = _lattice_shapes(lengths, aims)
     sizes = shapes.astype(float)
@@ -147,7 +150,8 @@ def choose(
     cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
     # Where memory caps the pooled points, a lattice that fits is the more accurate.
     capped = points < _points(rows, dims, easier, np.inf)
-    use = ((cost <= POOLED_COST * points) | capped) & (_lattice_entries(rows, sizes) <= MAX_ENTRIES)
+    cheaper = cost <= (POOLED_COST if like.shared else POOLED_COST_DENSE) * points
+    use = (cheaper | capped) & (_lattice_entries(rows, sizes, like.shared) <= MAX_ENTRIES)
     return np.column_stack([rows, points * ~use, shapes * use[:, None]])
 
 
@@ -161,18 +165,18 @@ def from_row(row: np.ndarray) -> Plan | None:
     )
 
 
-def general(count: int, dims: int, separable: bool, tol: float) -> tuple[Plan, ...]:
+def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
-    rows = bucket(count, ROW_SIZES)
-    ladder = []
-    if separable and dims <= 2:
-        for lengths in ((115, 19), (460, 150)):
+    count, dims = mixture.rows, mixture.dims
+    rows, ladder = bucket(count, ROW_SIZES), []
+    if dims <= 2:
+        for lengths in ((115, 19), (460, 150))[: 2 if mixture.shared else 1]:
             shape = tuple(_lattice_shapes(np.array(lengths[:dims]), np.array(tol)).tolist())
             ladder.append(Plan(lattice=shape, rows=int(rows)))
-    for aim in (tol / 3,) if ladder else (tol, tol / 2.5, tol / 6):
+    for aim in (tol / 3,) if ladder and mixture.shared else (tol, tol / 2.5, tol / 6):
         if points := int(_points(rows, dims, np.array(aim))):
             ladder.append(Plan(points=points, rows=int(rows)))
-    fitting = tuple(dict.fromkeys(p for p in ladder if p.entries(count) <= MAX_ENTRIES))
+    fitting = tuple(dict.fromkeys(p for p in ladder if p.entries(mixture) <= MAX_ENTRIES))
     if not fitting:
         raise checks.TooLargeError(
             f"{count:,} outcomes are too many to compare in memory under jit "

@@ -14,9 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.channels.arithmetic import column_sums, dot, invert_triangular, safe_log, stored
+from jempower.channels import own_noise
+from jempower.channels.arithmetic import dot, safe_log, stored
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
+from jempower.results import AnyArray
 
 # The points come in two independent halves. Their differences, in this many stretches of
 # actions, measure the error.
@@ -54,30 +56,29 @@ def log_densities(
     """
     mixture, centres = stored((mixture, mixture.means[:, sources]))
     shift = 0.5 / variance * (z**2).sum(0)
-    # Differences of means come first: they are exact for the pairs that are close enough to count.
-    if mixture.factors is None:
-        offsets = [
-            (c - x[:, None]) + z[k]
-            for k, (c, x) in enumerate(zip(centres, mixture.means, strict=True))
-        ]
-        if mixture.images:
-            plain, wide = (
-                sum(safe_log(mixture.density(k, x, v)) for k, x in enumerate(offsets))
-                for v in (1.0, variance)
-            )
-            return shift + plain, shift + wide
-        squares = sum(mixture.along(k, x) ** 2 for k, x in enumerate(offsets))
+    factors, periods = mixture.factors, mixture.periods
+    moves = z if factors is None else stored(own_noise.draw(factors[sources], z, periods))
+
+    def offsets() -> list[Array]:
+        # Differences of means come first: they are exact for the pairs close enough to count.
+        axes = zip(centres, mixture.means, moves, strict=True)
+        return [(centre - x[:, None]) + move for centre, x, move in axes]
+
+    plain: AnyArray
+    wide: AnyArray
+    if factors is not None:
+        plain, wide = own_noise.exponents(factors, offsets, periods, (1.0, variance))
+        volumes = own_noise.log_volumes(factors)
+        shift = shift + stored(volumes[sources]) - volumes[:, None]
+    elif mixture.images:
+        plain, wide = (
+            sum(safe_log(mixture.density(k, x, v)) for k, x in enumerate(offsets()))
+            for v in (1.0, variance)
+        )
     else:
-        moves = (mixture.factors[sources] * z.T[:, None]).sum(2).T
-
-        def squares_from(row: tuple[Array, Array]) -> Array:
-            mean, inverse = row
-            return column_sums(dot(inverse, (centres - mean[:, None]) + moves) ** 2)
-
-        squares = lax.map(squares_from, (mixture.means.T, invert_triangular(mixture.factors)))
-        log_volumes = jnp.log(jnp.diagonal(mixture.factors, axis1=1, axis2=2)).sum(1)
-        shift = shift + log_volumes[sources] - log_volumes[:, None]
-    return shift - 0.5 * squares, shift - 0.5 / variance * squares
+        plain = -0.5 * sum(mixture.along(k, x) ** 2 for k, x in enumerate(offsets()))
+        wide = plain / variance
+    return shift + plain, shift + wide
 
 
 class Pooled(NamedTuple):

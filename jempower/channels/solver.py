@@ -5,6 +5,7 @@ mixture of all, sum(p * d) <= capacity <= max(d). The loop stops on the gap betw
 these bounds, so its acceleration decides how soon the answer comes, and never whether it is right.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -226,10 +227,10 @@ def conclude(
 
 def invalidate(result: Result, where: ArrayLike, status: ArrayLike) -> Result:
     """NaN and `status` if `where` holds."""
-    return Result(
-        jnp.where(where, jnp.nan, result.value),
-        jnp.where(where, jnp.nan, result.error),
-        jnp.where(where, status, result.status).astype(jnp.int8),
-        jnp.where(where, jnp.nan, result.distribution),
-        result.sequences,
+    return dataclasses.replace(
+        result,
+        value=jnp.where(where, jnp.nan, result.value),
+        error=jnp.where(where, jnp.nan, result.error),
+        status=jnp.where(where, status, result.status).astype(jnp.int8),
+        distribution=jnp.where(where, jnp.nan, result.distribution),
     )

@@ -90,8 +90,7 @@ def solve_by(mixture: Mixture, tol: Array, ladder: tuple[Plan, ...]) -> Result:
 
 def solve(mixture: Mixture, tol: ArrayLike, plan: Plan | None) -> Result:
     """The capacity by the user's plan, or by the general ones. Pure and differentiable."""
-    shape = mixture.rows, mixture.dims, mixture.separable
     if plan is not None:
-        return solve_by(mixture, tol, (plans.checked(plan, *shape),))
+        return solve_by(mixture, tol, (plans.checked(plan, mixture),))
     aim = plans.default_tol(mixture.dims) if checks.is_traced(tol) else float(tol)  # type: ignore[arg-type]
-    return solve_by(mixture, tol, plans.general(*shape, aim))
+    return solve_by(mixture, tol, plans.general(mixture, aim))

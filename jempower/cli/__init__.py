@@ -31,7 +31,8 @@ def _options(
 @app.command("map")
 def map_(
     model: Annotated[
-        str, Argument(help="pendulum, acrobot, taxi, box, MAZE.txt, gym:ID or FILE.py:NAME.")
+        str,
+        Argument(help="pendulum, acrobot, taxi, box, MODEL.nc, MAZE.txt, gym:ID or FILE.py:NAME."),
     ],
     grid: Annotated[
         str | None, Option(metavar="N[xM]", help="Points on each axis. Default: 100.")
@@ -57,6 +58,9 @@ def map_(
         ),
     ] = None,
     tol: Annotated[float | None, Option(help="The error asked for, in nats.")] = None,
+    budget: Annotated[
+        int | None, Option(help="For long horizons, the most prefixes to extend: a lower bound.")
+    ] = None,
     param: Annotated[
         list[str] | None,
         Option(metavar="NAME=VALUE", help="A value to build the model with. Repeatable."),
@@ -77,11 +81,76 @@ def map_(
 
     _set_up_jax(float64)
     mapping.run(
-        mapping.Request(model, grid, axis, horizon, hold, noise, tol, param, panel, out, bits)
+        mapping.Request(
+            model, grid, axis, horizon, hold, noise, tol, budget, param, panel, out, bits
+        )
     )
 
 
-def _set_up_jax(float64: bool) -> None:
+@app.command()
+def fit(
+    log: Annotated[Path, Argument(help="A CSV file of transitions, or of a time series.")],
+    state: Annotated[str, Option(metavar="NAME,...", help="The state's columns.")],
+    action: Annotated[str, Option(metavar="NAME,...", help="The action's columns.")],
+    noise: Annotated[
+        str,
+        Option(
+            "--noise",
+            "--sensor-std",
+            metavar="STD[,STD...]",
+            help="The resolution at which maps tell outcomes apart, in the state's units.",
+        ),
+    ],
+    next_state: Annotated[
+        str | None,
+        Option("--next", metavar="NAME,...", help="The next state's columns. Default: next_NAME."),
+    ] = None,
+    episode: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A time series' episode column, or none. Default: episode."),
+    ] = None,
+    time: Annotated[
+        str | None, Option(metavar="NAME", help="A time series' time column. Default: time.")
+    ] = None,
+    angle: Annotated[
+        list[str] | None,
+        Option(metavar="NAME[=PERIOD]", help="A state column that is an angle. Repeatable."),
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=LOW:HIGH",
+            help="Where a state column is clipped, or none. Repeatable. Default: as in the data.",
+        ),
+    ] = None,
+    action_set: Annotated[
+        str | None,
+        Option(
+            metavar="A,B,...",
+            help="The actions to plan with; a vector is X:Y. Default: the logged ones, if few.",
+        ),
+    ] = None,
+    process_noise: Annotated[
+        bool, Option("--process-noise", help="The scatter is the system's, not the measurements'.")
+    ] = False,
+    max_centres: Annotated[int, Option(help="The most inducing points.")] = 1024,
+    check_excitation: Annotated[
+        bool, Option(help="Refuse a log whose actions are a function of the state.")
+    ] = True,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The model's file. Default: LOG-model.nc.")
+    ] = None,
+) -> None:
+    """Learn dynamics from a log, and write a model that the other commands take."""
+    arguments = dict(locals())
+    _set_up_jax()
+    from jempower.cli import fitting
+
+    fitting.run(fitting.Request(**arguments))
+
+
+def _set_up_jax(float64: bool = False) -> None:
+    os.environ["MPLBACKEND"] = "agg"
     import jax
 
     if float64:

@@ -2,22 +2,19 @@
 
 import contextlib
 import dataclasses
-import sys
 import time
-import warnings
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 
-from jempower.cli import models, options
+from jempower import storage
+from jempower.cli import models, options, output
 from jempower.lookahead.empowerment import Model
-from jempower.maps import files
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.maps.run import empowerment_map
 from jempower.models.tabular import TabularMDP
-from jempower.results import AccuracyWarning, shortfalls
+from jempower.results import shortfalls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +28,7 @@ class Request:
     hold: int | None
     noise: str | None
     tol: float | None
+    budget: int | None
     param: list[str] | None
     panel: list[str] | None
     out: Path | None
@@ -78,7 +76,7 @@ def _summary(result: EmpowermentMap, seconds: float, bits: bool) -> str:
         f"empowerment: {np.nanmin(values):.4f} to {np.nanmax(values):.4f} {unit}, "
         f"mean {np.nanmean(values):.4f}, highest at {_place(result, peak)}\n"
         f"error: at most {np.nanmax(result.error) * scale:.2g} {unit}; "
-        f"{result.converged.sum():,} of {values.size:,} states converged"
+        f"{result.tally()}"
     )
 
 
@@ -90,29 +88,23 @@ def run(request: Request) -> None:
         if request.horizon is None
         else request.horizon
     )
-    out = request.out or Path(f"{name}.nc")
-    if out.suffix.lower() != ".nc":
-        raise ValueError(f"--out must end in .nc, got {str(out)!r}")
+    # A model's own file must not be taken for the map's.
+    out = output.netcdf_path(request.out, f"{name}-map" if models.is_file(request.model) else name)
+    models.require_other_file(request.model, out)
     paths = [out] if grid and len(grid.axes) > 2 else [out, out.with_suffix(".png")]
 
-    with contextlib.ExitStack() as stack:
+    with output.remarks(), contextlib.ExitStack() as stack:
         # Opened first, so that a bad path costs no work. Files are replaced once all are whole.
-        data_file, *picture_file = [stack.enter_context(files.replacing(path)) for path in paths]
+        data_file, *picture_file = [stack.enter_context(storage.replacing(path)) for path in paths]
         began = time.perf_counter()
-        with warnings.catch_warnings(record=True) as remarks:
-            warnings.simplefilter("always", AccuracyWarning)
-            result = empowerment_map(model, grid, horizon, tol=request.tol)
+        result = empowerment_map(model, grid, horizon, tol=request.tol, budget=request.budget)
         seconds = time.perf_counter() - began
         if np.isnan(result.value).all():
             raise ValueError("; ".join(shortfalls(result)))
         result.save(data_file)
         if picture_file:
-            matplotlib.use("agg")
-            axes = result.plot(bits=request.bits, panels=request.panel)
-            np.ravel(axes)[0].figure.savefig(picture_file[0], dpi=130)
+            output.save_picture(result.plot(bits=request.bits, panels=request.panel), *picture_file)
 
     print(_summary(result, seconds, request.bits))
     no_picture = "" if picture_file else " (a picture needs one or two axes)"
     print(f"wrote {' and '.join(map(str, paths))}{no_picture}")
-    for remark in remarks:
-        print(f"warning: {remark.message}", file=sys.stderr)

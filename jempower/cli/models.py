@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jempower import systems
+from jempower import gp, systems
 from jempower.cli import errors
 from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
@@ -93,6 +93,16 @@ def _from_drawing(path: Path, params: dict[str, float]) -> Model:
     )
 
 
+def is_file(spec: str) -> bool:
+    """Whether it names a learned model."""
+    return spec.lower().endswith(".nc")
+
+
+def require_other_file(spec: str, out: Path) -> None:
+    if is_file(spec) and out.exists() and out.samefile(spec):
+        raise ValueError(f"--out would overwrite the model, {spec}")
+
+
 def load(spec: str, params: dict[str, float]) -> tuple[Model, str]:
     """The model, and a name for its files."""
     path, _, name = spec.rpartition(":")
@@ -103,8 +113,11 @@ def load(spec: str, params: dict[str, float]) -> tuple[Model, str]:
     if path.endswith(".py") and name:
         model = _build(_from_file(Path(path), name), params, name)
         return model.replace(name=model.name or name), name
+    if is_file(spec):
+        return _build(gp.load(spec), params, spec), Path(spec).stem.removesuffix("-model")
     if spec.lower().endswith(".txt"):
         return _from_drawing(Path(spec), params), Path(spec).stem
     raise ValueError(
-        f"unknown model {spec!r}; give {', '.join(BUILT_IN)}, MAZE.txt, gym:ID or FILE.py:NAME"
+        f"unknown model {spec!r}; give {', '.join(BUILT_IN)}, MODEL.nc, MAZE.txt, gym:ID "
+        "or FILE.py:NAME"
     )

@@ -46,6 +46,11 @@ def parameters(texts: list[str]) -> dict[str, float | bool]:
     }
 
 
+def names(text: str) -> list[str]:
+    """A list separated by commas."""
+    return list(filter(None, map(str.strip, text.split(","))))
+
+
 def noise(text: str) -> float | list[float]:
     values = [number(part, "--noise") for part in text.split(",")]
     return values[0] if len(values) == 1 else values

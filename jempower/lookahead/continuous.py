@@ -13,7 +13,7 @@ from jempower import checks
 from jempower.channels import batching, planned, plans, solver, traced
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
-from jempower.lookahead import tree
+from jempower.lookahead import pruning, tree
 from jempower.lookahead.outcomes import Fate, outcomes, with_fate
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
@@ -21,7 +21,7 @@ from jempower.results import AnyArray, Result, Status
 _with_fates = jax.jit(jax.vmap(with_fate))
 
 
-@functools.partial(jax.jit, static_argnames=("horizon", "lanes", "tidy"))
+@functools.partial(jax.jit, static_argnames=("horizon", "lanes", "tidy", "budget"))
 def survey(
     model: Simulator,
     states: Float[Array, "batch dim"],
@@ -31,11 +31,12 @@ def survey(
     lanes: int,
     tidy: bool,
     policy: Float[Array, " sequence"] | None = None,
+    budget: int | None = None,
 ) -> tuple[Problem, Fate]:
     """The problems of the first `count` states. With `tidy`, equal outcomes are always merged."""
 
     def one(state: Array, _: None) -> tuple[tuple[Problem, Fate], None]:
-        mixture, fate = outcomes(model, state, horizon)
+        mixture, fate = outcomes(model, state, horizon, budget)
         # On a small lattice, finding the equal rows takes longer than solving for them.
         merge = tidy or mixture.dims > 2 or mixture.rows > 128
         return (Problem.of(mixture, tol, merge, policy), fate), None
@@ -52,10 +53,15 @@ class ContinuousLookahead:
     )
 
     def __init__(
-        self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None
+        self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None, budget: Any
     ) -> None:
         self.model, self.horizon, self.plan = model.for_kernels(dims), horizon, plan
-        self.count = tree.count_sequences(len(model.actions), horizon, dims)
+        self.budget = pruning.checked_budget(budget, model.num_actions, horizon)
+        numbers = dims * (dims + 2) if model.noisy else dims  # in a node
+        if self.budget is None:
+            self.count = tree.count_sequences(model.num_actions, horizon, numbers)
+        else:
+            self.count = self.budget * model.num_actions
         observed, model = dims, self.model
         if model.sensor is not None:
             observed = jax.eval_shape(lambda: model.observe(jnp.zeros(dims))).size
@@ -63,42 +69,69 @@ class ContinuousLookahead:
         # States in a chunk: enough to hide the cost of a call. Their rollouts go in groups that
         # stay in a CPU's cache.
         leaves, group = (2**17, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
-        size = max(self.count, 128) * max(dims // 4, 1)
+        size = max(self.count, 128) * max(numbers // 4, 1)
+        size *= 1 if self.budget is None else -(-horizon // 16)
         self._lanes = max(group // size, 1)
         self.chunk = self._lanes * max(leaves // (size * self._lanes), 1)
 
     @property
-    def sequences(self) -> np.ndarray:
-        return tree.sequences(len(self.model.actions), self.horizon)
+    def sequences(self) -> AnyArray:
+        """Those that all states share. None if they are pruned, since each then has its own."""
+        return None if self.budget else tree.sequences(self.model.num_actions, self.horizon)
 
     def one(self, state: AnyArray) -> Result:
         """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
         state = state.astype(checks.working_dtype())
         if not checks.is_traced(self.model, state, self.tol):
-            surveyed = survey(self.model, state[None], np.int32(1), self.tol, self.horizon, 1, True)
+            surveyed = survey(
+                self.model,
+                state[None],
+                np.int32(1),
+                self.tol,
+                self.horizon,
+                1,
+                True,
+                None,
+                self.budget,
+            )
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
                 result = jax.tree.map(lambda x: x[0], self._solve(surveyed, 1, True)[0])
                 kept = result.distribution != 0
+                sequences = result.sequences if self.budget else self.sequences
                 return dataclasses.replace(
-                    result, distribution=result.distribution[kept], sequences=self.sequences[kept]
+                    result, distribution=result.distribution[kept], sequences=sequences[kept]
                 )
-        mixture, fate = outcomes(self.model, state, self.horizon)
+        mixture, fate = outcomes(self.model, state, self.horizon, self.budget)
         result = with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
+        if self.budget:
+            return result
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
 
     def _survey(self, states: np.ndarray, policy: np.ndarray | None = None) -> tuple[Problem, Fate]:
         padded = np.zeros((self.chunk, states.shape[1]), checks.working_dtype())
         padded[: len(states)], padded[len(states) :] = states, states[-1]
         count = np.int32(len(states))
-        return survey(self.model, padded, count, self.tol, self.horizon, self._lanes, False, policy)
+        return survey(
+            self.model,
+            padded,
+            count,
+            self.tol,
+            self.horizon,
+            self._lanes,
+            False,
+            policy,
+            self.budget,
+        )
 
     def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
         """Up to `chunk` concrete states, and the greatest value that each could have had."""
         solved = self._solve(self._survey(states), len(states), weights)
         result, ceilings = jax.tree.map(lambda x: x[: len(states)], solved)
-        return result if weights else dataclasses.replace(result, distribution=None), ceilings
+        if not weights:
+            result = dataclasses.replace(result, distribution=None, sequences=None)
+        return result, ceilings
 
     def information(self, states: np.ndarray, policy: np.ndarray) -> Result:
         """Mutual information under chances for each action at every step, or for each sequence."""
@@ -113,7 +146,8 @@ class ContinuousLookahead:
         sound = np.asarray(fates.status) == Status.CONVERGED
         status = np.where(sound, found.status, fates.status)
         value, error = np.where(sound, [value, found.error], np.nan)
-        return Result(*(x[: len(states)] for x in (value, error, status)))
+        result = Result(value, error, status, uncertainty=fates.uncertainty)
+        return jax.tree.map(lambda x: np.asarray(x)[: len(states)], result)
 
     def first_action_classes(self, state: np.ndarray, within: float) -> np.ndarray:
         """Equal labels for first actions whose outcomes are `within` so many deviations."""
@@ -123,9 +157,13 @@ class ContinuousLookahead:
         labels = np.full(self.model.num_actions, -1)
         means = mixture.means.reshape(mixture.dims, len(labels), -1)
         alive = mixture.active.reshape(len(labels), -1)
+        if not mixture.shared:  # Noise that differs tells outcomes apart too.
+            factors = np.moveaxis(mixture.factors.reshape(*alive.shape, -1), -1, 0)
         while (labels < 0).any():
             leader = np.argmax(labels < 0)
             offsets = np.array([mixture.along(k, x - x[leader]) for k, x in enumerate(means)])
+            if not mixture.shared:
+                offsets = np.concatenate([offsets, factors - factors[:, leader, None]])
             alike = (np.linalg.norm(offsets, axis=0) <= within) & (alive == alive[leader])
             labels[(labels < 0) & alike.all(1)] = leader
         return labels

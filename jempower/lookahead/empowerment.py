@@ -24,15 +24,20 @@ def require_model(model: Any) -> None:
 
 
 def lookahead_for(
-    model: Model, state_shape: tuple[int, ...], horizon: int, tol: Any, plan: Plan | None
+    model: Model,
+    state_shape: tuple[int, ...],
+    horizon: int,
+    tol: Any,
+    plan: Plan | None,
+    budget: int | None = None,
 ) -> Lookahead:
     """What solves this kind of model."""
     horizon = checks.whole_number(horizon, "horizon")
     if isinstance(model, Simulator):
-        return ContinuousLookahead(model, state_shape[0], horizon, tol, plan)
+        return ContinuousLookahead(model, state_shape[0], horizon, tol, plan, budget)
     if plan is not None:
         raise ValueError("a plan is for Gaussian outcomes; a TabularMDP takes none")
-    return TabularLookahead(model, horizon, tol)
+    return TabularLookahead(model, horizon, tol, budget)
 
 
 def one_state(model: Model, state: Any) -> AnyArray:
@@ -56,18 +61,21 @@ def empowerment(
     *,
     tol: ArrayLike | None = None,
     plan: Plan | None = None,
+    budget: int | None = None,
 ) -> Result:
     """The capacity, in nats, from a state's action sequences to what is seen after them.
 
     Pure: it works under jit, vmap and grad. There, a bad state gives NaN and a status.
 
     Args:
-        model: A `Simulator` or a `TabularMDP`.
+        model: A `Simulator`, a learned model or a `TabularMDP`.
         state: One state: a vector, or for a table an integer. For many, use `empowerment_map`.
         horizon: The number of actions in a sequence.
         tol: The error asked for. By default 1e-5 for tables, 1e-3 for one or two observed
             dimensions, and 5e-3 for more.
         plan: How to integrate a simulator's outcomes. By default it is chosen to meet `tol`.
+        budget: For long horizons, the most prefixes to extend at each step. If any are dropped,
+            the status says that the value is a lower bound. By default all are kept.
 
     Returns:
         `.sequences[i]` lists the action indices that have weight `.distribution[i]`. Of several
@@ -75,7 +83,7 @@ def empowerment(
         the weight.
     """
     state = one_state(model, state)
-    result = lookahead_for(model, state.shape, horizon, tol, plan).one(state)
+    result = lookahead_for(model, state.shape, horizon, tol, plan, budget).one(state)
     if not checks.is_traced(result):
         refuse_if_too_large(result.status, horizon)
         warn_once(shortfalls(result))

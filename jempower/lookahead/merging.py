@@ -4,12 +4,14 @@ Sequences that lead to the same distribution over states have the same future, s
 at every step. Many start states advance together, as the rows of one sparse matrix.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jempower import checks
+from jempower.lookahead import pruning
 from jempower.models.sparse import SparseRows, compressed
 from jempower.models.tabular import TabularMDP
 
@@ -53,15 +55,18 @@ class Frontier(NamedTuple):
     owners: np.ndarray
     level: Level | None
     masses: np.ndarray  # of each row, if actions are drawn independently at each step
+    radii: np.ndarray  # of each row: how far its owner's pruning reached, as in `pruning.Pruned`
 
     @property
     def starts(self) -> np.ndarray:
         """The first row of each owner, and the end."""
         return np.searchsorted(self.owners, np.arange(self.owners[0], self.owners[-1] + 2))
 
-    def part(self, rows: slice) -> "Frontier":
+    def part(self, rows: slice | np.ndarray) -> "Frontier":
         level = self.level and self.level._replace(children=self.level.children[rows])
-        return Frontier(self.matrix[rows], self.owners[rows], level, self.masses[rows])
+        return Frontier(
+            self.matrix[rows], self.owners[rows], level, self.masses[rows], self.radii[rows]
+        )
 
     def levels(self) -> list[Level]:
         """From the last step back to the first."""
@@ -87,16 +92,43 @@ def _merge(owners: np.ndarray, projections: np.ndarray) -> tuple[np.ndarray, np.
     return np.flatnonzero(is_first), groups
 
 
+def _prune(frontier: Frontier, budget: int) -> Frontier:
+    """Each owner's `budget` rows that lie farthest apart.
+
+    Rows are as far apart as two Gaussians with the same overlap (Bhattacharyya's), in deviations.
+    """
+    kept, radii = [], frontier.radii.copy()
+    for start, stop in itertools.pairwise(frontier.starts):
+        picked = np.arange(stop - start)
+        if len(picked) > budget:
+            roots = frontier.matrix[start:stop].sqrt()
+            row = np.zeros(roots.shape[1])
+
+            def squares_from(index: int, roots: Any = roots, row: np.ndarray = row) -> np.ndarray:
+                entries = slice(*roots.indptr[index : index + 2])
+                row[roots.indices[entries]] = roots.data[entries]
+                overlaps = roots @ row
+                row[roots.indices[entries]] = 0
+                return -8 * np.log(np.maximum(overlaps, 1e-300))
+
+            picked, radius = pruning.farthest_first(squares_from, len(picked), budget, on_host=True)
+            # The rows are distinct, however near.
+            radii[start:stop] = max(radii[start], radius, 2 * pruning.SAME)
+        kept.append(start + np.unique(picked))
+    return frontier._replace(radii=radii).part(np.concatenate(kept))
+
+
 class Merger:
     """Expands start states of one model to one horizon."""
 
-    def __init__(self, model: TabularMDP, horizon: int) -> None:
+    def __init__(self, model: TabularMDP, horizon: int, budget: int | None = None) -> None:
         if horizon > MAX_HORIZON:
             raise checks.TooLargeError(
                 f"sequences of {horizon:,} actions are too long to list; the limit is "
                 f"{MAX_HORIZON:,}, except for maps of deterministic worlds without distributions"
             )
         self.horizon, self.states, self.actions = horizon, model.num_states, model.num_actions
+        self.budget = budget
         self.steps = [Step.of(model.transitions, model.num_actions)] * horizon
         if model.sensor is not None:
             self.steps.append(Step.of(model.sensor, 1))
@@ -113,12 +145,14 @@ class Merger:
         count = len(states)
         ones, owners = np.ones(count), np.arange(count)
         matrix = compressed((ones, states, np.arange(count + 1)), shape=(count, self.states))
-        waiting = [(Frontier(matrix, owners, None, ones), 0, 0)]
+        waiting = [(Frontier(matrix, owners, None, ones, 0 * ones), 0, 0)]
         while waiting:
             frontier, done, kept = waiting.pop()
             if done == len(self.steps):
                 yield frontier
                 continue
+            if self.budget and done < self.horizon and np.diff(frontier.starts).max() > self.budget:
+                frontier = _prune(frontier, self.budget)
             step, starts = self.steps[done], frontier.starts
             rows = frontier.matrix
             pattern = compressed((np.ones(rows.nnz), rows.indices, rows.indptr), shape=rows.shape)
@@ -140,7 +174,8 @@ class Merger:
                     f"{states[frontier.owners[0]]} do not fit in memory: step "
                     f"{min(done + 1, self.horizon)} gives {len(children):,} distinct "
                     f"distributions with up to {entries:,.0f} entries. Use a horizon of at most "
-                    f"{min(done, self.horizon - 1)}"
+                    f"{min(done, self.horizon - 1)}, or get a lower bound by pruning with "
+                    "budget=256"
                 )
             parents, actions = np.divmod(children, step.actions)
             chosen = rows[parents]
@@ -160,6 +195,7 @@ class Merger:
                 frontier.owners[parents],
                 Level(children, groups, frontier.level) if history else None,
                 np.bincount(groups, np.outer(frontier.masses, chances).ravel()),
+                frontier.radii[parents],
             )
             waiting.append((after, done + 1, kept))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jempower import checks
 from jempower.channels import discrete, stacked
-from jempower.lookahead import reach, tree, unmerged
+from jempower.lookahead import pruning, reach, tree, unmerged
 from jempower.lookahead.merging import Merger
 from jempower.models.tabular import TabularMDP
 from jempower.results import AnyArray, Result
@@ -42,16 +42,19 @@ class TabularLookahead:
     chunk = 1024
     sequences = None  # Each state has its own.
 
-    def __init__(self, model: TabularMDP, horizon: int, tol: Any) -> None:
+    def __init__(self, model: TabularMDP, horizon: int, tol: Any, budget: Any) -> None:
         self.model, self.horizon = model, horizon
         self.tol = checks.tolerance(tol, discrete.DEFAULT_TOL)
         self.deterministic = model.transitions.width == 1 and (
             model.sensor is None or model.sensor.width == 1
         )
+        self.budget = pruning.checked_budget(budget, model.num_actions, horizon)
+        if self.deterministic:  # It has no more distinct prefixes than states, so none need go.
+            self.budget = None
 
     @functools.cached_property
     def _merger(self) -> Merger:
-        return Merger(self.model, self.horizon)
+        return Merger(self.model, self.horizon, self.budget)
 
     @functools.cached_property
     def _graphs(self) -> tuple[Any, Any]:
@@ -61,6 +64,8 @@ class TabularLookahead:
     def one(self, state: AnyArray) -> Result:
         """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
         if checks.is_traced(self.model, state, self.tol):
+            if self.budget:
+                raise TypeError("a table is pruned on the host, so budget= cannot be traced")
             result = unmerged.solve(self.model, state, self.tol, self.horizon)
             sequences = tree.sequences(self.model.num_actions, self.horizon)
             return dataclasses.replace(result, sequences=jnp.asarray(sequences))
@@ -82,6 +87,8 @@ class TabularLookahead:
         for frontier in self._merger.expand(states, history=weights):
             stack = stacked.Stack(frontier.matrix, frontier.starts)
             result = stack.capacities(self.tol)
+            status = pruning.status_after(result.status, frontier.radii[stack.starts[:-1]], np)
+            result = dataclasses.replace(result, status=status)
             if not weights:
                 yield dataclasses.replace(result, distribution=None)
                 continue

@@ -1,13 +1,14 @@
 """The outcomes of every action sequence of a simulator, with each prefix simulated once."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jempower import checks
 from jempower.channels.arithmetic import stored
@@ -20,8 +21,12 @@ NUDGE = 8
 
 
 class Node(NamedTuple):
-    state: Float[Array, "*sequence dim"]
+    """The end of a prefix. The last two are None unless the model is noisy."""
+
+    state: Float[Array, "*sequence dim"]  # or its mean
     failed: Bool[Array, "*sequence"]
+    covariance: Float[Array, "*sequence dim dim"] | None = None
+    doubt: Float[Array, "*sequence dim"] | None = None  # what the model's ignorance added, summed
 
 
 def count_sequences(
@@ -29,7 +34,7 @@ def count_sequences(
     horizon: int,
     dims: int = 1,
     *,
-    way_out: str = "and look further with hold= or fewer actions",
+    way_out: str = "look further with hold=, or get a lower bound by pruning with budget=256",
 ) -> int:
     """actions^horizon, or a refusal if they cannot all be held."""
     limit = min(MAX_SEQUENCES, MAX_TREE_ENTRIES // dims)
@@ -58,12 +63,12 @@ def sequences(actions: int, horizon: int) -> np.ndarray:
 class Tree(NamedTuple):
     """The end of every sequence, and a measure of how the dynamics amplify rounding.
 
-    A few sequences are simulated twice more, nudged up and down before each action.
+    Two sequences are simulated three more times: plainly, and nudged up and down before each
+    action. A noisy model has no such probes, since its noise is amplified just as much.
     """
 
     leaves: Node
-    nudged: Float[Array, "2 probe dim"]
-    probes: np.ndarray  # the leaves that they shadow
+    probes: Node | None  # [3 * 2]
 
 
 def nudges(state: Float[Array, " dim"]) -> Float[np.ndarray, "2 probe dim"]:
@@ -75,36 +80,81 @@ def nudges(state: Float[Array, " dim"]) -> Float[np.ndarray, "2 probe dim"]:
     )
 
 
-def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
-    """Simulate every sequence. One that fails is put back at the start, and stays failed.
+def _survive(model: Simulator, before: Node, after: Node, start: Array) -> Node:
+    """A sequence that fails is put back at the start, and stays failed.
 
     Beyond where it failed the step may be undefined, which would spoil the gradient.
     """
-    count = model.num_actions
-    levels, hold = (horizon, model.hold) if count > 1 else (1, horizon * model.hold)
+    if model.terminal is None:
+        return after
+    failed = before.failed | model.has_failed(after.state)
+    after = after._replace(failed=failed, state=jnp.where(failed, start, after.state))
+    if after.covariance is None:
+        return after
+    return after._replace(covariance=jnp.where(failed, 0, after.covariance))
 
-    @jax.jit  # Traced once for all levels.
-    def advance(node: Node, action: Array) -> Node:
+
+class Grower:
+    """Takes a tree from one level to the next."""
+
+    def __init__(self, model: Simulator, state: Float[Array, " dim"], hold: int) -> None:
+        self.model, self.state, self.hold = model, state, hold
+        self.start = lax.stop_gradient(state)
+        self._advance = jax.jit(self._certain)  # Traced once for all levels.
+
+    def root(self) -> Tree:
+        node = Node(self.state, self.model.has_failed(self.state))
+        if not self.model.noisy:
+            return Tree(*(jax.tree.map(lambda x, n=n: jnp.stack([x] * n), node) for n in (1, 6)))
+        zeros = jnp.zeros_like(self.state)
+        node = node._replace(covariance=jnp.diag(zeros), doubt=zeros)
+        return Tree(jax.tree.map(lambda x: x[None], node), None)
+
+    def _certain(self, node: Node, action: Array) -> Node:
         def tick(_: int, node: Node) -> Node:
-            after = model.step(node.state, action)
-            if model.terminal is None:
-                return Node(after, node.failed)
-            failed = node.failed | model.has_failed(after)
-            return Node(jnp.where(failed, lax.stop_gradient(state), after), failed)
+            after = node._replace(state=self.model.step(node.state, action))
+            return _survive(self.model, node, after, self.start)
 
-        return tick(0, node) if hold == 1 else lax.fori_loop(0, hold, tick, node)
+        return tick(0, node) if self.hold == 1 else lax.fori_loop(0, self.hold, tick, node)
 
-    probes = np.array([np.arange(levels), -1 - np.arange(levels) // 2]) % count
-    # The last four nodes are the nudged ones, so that they need no pass of their own.
-    nodes = jax.tree.map(lambda x: jnp.stack([x] * 5), Node(state, model.has_failed(state)))
-    for level in range(levels):
-        width = count**level
-        parents = jax.tree.map(lambda x: jnp.concatenate([x[:-4].repeat(count, 0), x[-4:]]), nodes)
-        parents = parents._replace(
-            state=parents.state.at[-4:].multiply(nudges(state).reshape(4, -1))
+    def _uncertain(self, node: Node, actions: Array) -> Node:
+        """One step of one node under several actions, which may share their work."""
+        assert node.covariance is not None and node.doubt is not None
+        means, covariances, doubts = self.model.branch(node.state, node.covariance, actions)
+        after = Node(means, node.failed.repeat(len(actions)), covariances, node.doubt + doubts)
+        return jax.vmap(lambda child: _survive(self.model, node, child, self.start))(after)
+
+    def grow(self, tree: Tree, level: ArrayLike) -> Tree:
+        """Each leaf's children, in order of their action."""
+        count, actions = self.model.num_actions, jnp.asarray(self.model.actions)
+        taken = np.arange(len(tree.leaves.state) * count) % count
+        if tree.probes is None:
+
+            def branch(nodes: Node, actions: Array, axis: int | None) -> Node:
+                children = jax.vmap(self._uncertain, (0, axis))(nodes, actions)
+                return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), children)
+
+            nodes = branch(tree.leaves, actions, None)
+            if self.hold > 1:
+                held = actions[taken, None]
+                nodes = lax.fori_loop(1, self.hold, lambda _, nodes: branch(nodes, held, 0), nodes)
+            return Tree(stored(nodes), None)
+        # The probes ride behind the leaves, so that they need no pass of their own.
+        factors = np.concatenate([np.ones_like(nudges(self.state)[0]), *nudges(self.state)])
+        probes = tree.probes._replace(state=tree.probes.state * factors)
+        parents = jax.tree.map(
+            lambda x, y: jnp.concatenate([x.repeat(count, 0), y]), tree.leaves, probes
         )
-        taken = np.concatenate([np.arange(width * count) % count, *[probes[:, level]] * 2])
+        xp: Any = jnp if checks.is_traced(level) else np
+        taken = xp.concatenate([taken, xp.array([level, -1 - level // 2] * 3) % count])  # type: ignore[operator]
         # Fused into the next level, each prefix would be simulated again for every leaf.
-        nodes = stored(jax.vmap(advance)(*stored((parents, jnp.asarray(model.actions)[taken]))))
-    leaves = jax.tree.map(lambda x: x[:-4], nodes)
-    return Tree(leaves, nodes.state[-4:].reshape(2, 2, -1), probes @ place_values(count, levels))
+        nodes = stored(jax.vmap(self._advance)(*stored((parents, actions[taken]))))
+        return Tree(jax.tree.map(lambda x: x[:-6], nodes), jax.tree.map(lambda x: x[-6:], nodes))
+
+
+def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
+    """Simulate every sequence."""
+    single = model.num_actions == 1
+    levels, hold = (1, horizon * model.hold) if single else (horizon, model.hold)
+    grower = Grower(model, state, hold)
+    return functools.reduce(grower.grow, range(levels), grower.root())

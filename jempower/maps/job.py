@@ -34,8 +34,9 @@ def _describe(model: Model, names: tuple[str, ...]) -> dict[str, Any]:
     def by_name(entries: tuple | None) -> dict[str, Any]:
         return {name: entry for name, entry in zip(names, entries or (), strict=False) if entry}
 
-    params = jax.tree.leaves_with_path(model.params)
-    return {
+    params = [] if model.learned else jax.tree.leaves_with_path(model.params)
+    noise = {} if model.process_std is None else {"process_std": brief(model.process_std)}
+    return noise | {
         "model": model.name,
         "actions": brief(model.actions),
         "hold": model.hold,
@@ -52,7 +53,13 @@ class Job:
     """A model and its states, checked, and the means to run a function over them in chunks."""
 
     def __init__(
-        self, model: Model, states: Any, horizon: int, tol: Any, plan: Plan | None
+        self,
+        model: Model,
+        states: Any,
+        horizon: int,
+        tol: Any,
+        plan: Plan | None,
+        budget: Any = None,
     ) -> None:
         require_model(model)
         if checks.is_traced(model, states if isinstance(states, jax.Array) else None, tol):
@@ -78,7 +85,7 @@ class Job:
             self._flat = self.states.reshape(-1, *each)
         self.total = math.prod(self.shape)
         require_room(self.total)
-        self.lookahead = lookahead_for(model, each, horizon, tol, plan)
+        self.lookahead = lookahead_for(model, each, horizon, tol, plan, budget)
 
     def run(
         self, solve: Callable[[np.ndarray], Result], quantity: str, progress: bool | None
@@ -86,6 +93,7 @@ class Job:
         """`solve` on every chunk of states, gathered into a map."""
         lookahead, dtype = self.lookahead, checks.working_dtype()
         value, error, status = (np.empty(self.total, t) for t in (dtype, dtype, np.int8))
+        uncertainty = np.empty(self.total, dtype) if getattr(self.model, "learned", False) else None
         kept: dict[int, Result] = {}
 
         def work(start: int, stop: int) -> None:
@@ -101,6 +109,8 @@ class Job:
                 part.error,
                 part.status,
             )
+            if uncertainty is not None:
+                uncertainty[start:stop] = part.uncertainty
             if part.distribution is not None:
                 size = sum(x.nbytes for x in jax.tree.leaves(part)) / (stop - start) * self.total
                 if size > MAX_KEPT_BYTES:
@@ -130,10 +140,13 @@ class Job:
             "horizon": lookahead.horizon,
             "tol": float(lookahead.tol),
         }
+        if lookahead.budget:
+            settings["budget"] = lookahead.budget
         return EmpowermentMap(
             value=shaped(value),
             error=shaped(error),
             status=shaped(status),
+            uncertainty=None if uncertainty is None else shaped(uncertainty),
             grid=self.grid,
             states=self.states,
             layout=layout,

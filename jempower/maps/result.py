@@ -14,10 +14,12 @@ from jaxtyping import Array
 from jempower import checks
 from jempower.maps.grid import Grid
 from jempower.models.layout import Layout
-from jempower.results import AnyArray, Estimate
+from jempower.results import AnyArray, Estimate, Status
 
 if TYPE_CHECKING:
     import xarray
+
+MOST_UNCERTAINTY = 0.2
 
 
 def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Array, Array, Array]:
@@ -47,12 +49,14 @@ class EmpowermentMap(Estimate):
     """Empowerment over a batch or a grid of states. A pytree of NumPy arrays.
 
     Attributes:
+        uncertainty: For a learned model, about how many nats its ignorance may hide at each state.
         grid: The `Grid`, if the map was made on one.
         states: Otherwise, the states.
         layout: For a table that has one, where those states are drawn.
         distribution: On request, [..., sequence]: the best weights at each state.
         sequences: On request, [sequence, step]: the action indices that they belong to. For a
-            table each state has its own: [..., sequence, step], padded with weights of 0.
+            table, or with a budget, each state has its own: [..., sequence, step], padded with
+            weights of 0.
     """
 
     grid: Grid | None
@@ -61,6 +65,14 @@ class EmpowermentMap(Estimate):
     distribution: AnyArray
     sequences: AnyArray
     settings_json: str = eqx.field(static=True)
+    uncertainty: AnyArray = None
+
+    @property
+    def thin(self) -> AnyArray:
+        """Where a learned model had too little data: `uncertainty` is over 0.2 nats."""
+        if self.uncertainty is None:
+            return np.zeros(self.value.shape, bool)
+        return self.uncertainty > MOST_UNCERTAINTY
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -79,9 +91,17 @@ class EmpowermentMap(Estimate):
             values = self.value[finite]
             summary = f"{values.min():.4f} to {values.max():.4f} nats, "
             summary += f"error at most {self.error[finite].max():.2g}"
-        return (
-            f"EmpowermentMap(shape={self.value.shape}, {summary}, "
-            f"{self.converged.sum():,} of {self.value.size:,} converged)"
+        return f"EmpowermentMap(shape={self.value.shape}, {summary}, {self.tally()})"
+
+    def tally(self) -> str:
+        """How many states converged, are lower bounds, or rest on thin data."""
+        counts = {
+            "lower bounds": np.isin(self.status, [Status.LOWER_BOUND, Status.BUDGET_LIMIT]).sum(),
+            "with thin data": self.thin.sum(),
+        }
+        parts = [f"{count:,} {kind}" for kind, count in counts.items() if count]
+        return ", ".join(
+            [f"{self.converged.sum():,} of {self.value.size:,} states converged", *parts]
         )
 
     def interpolate(self, points: Any, *, outside: Literal["nan", "nearest"] = "nan") -> Array:

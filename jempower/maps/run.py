@@ -22,6 +22,7 @@ def empowerment_map(
     *,
     tol: ArrayLike | None = None,
     plan: Plan | None = None,
+    budget: int | None = None,
     distributions: bool = False,
     progress: bool | None = None,
 ) -> EmpowermentMap:
@@ -30,17 +31,18 @@ def empowerment_map(
     A state without an answer gets NaN and a status. One warning counts all that missed `tol`.
 
     Args:
-        model: A `Simulator` or a `TabularMDP`.
+        model: A `Simulator`, a learned model or a `TabularMDP`.
         states: An array of states with any batch shape or, for a simulator, a `Grid`. By default,
             `Grid.of(model)` or all of a table's states.
         horizon: The number of actions in a sequence.
         tol: The error asked for, as in `empowerment`.
         plan: How to integrate a simulator's outcomes. By default it is chosen for each state.
+        budget: For long horizons, the most prefixes to extend, as in `empowerment`.
         distributions: Whether to keep the best weights at every state.
         progress: Whether to show a progress bar. By default, one appears in terminals and
             notebooks once the work has taken two seconds.
     """
-    job, at_ceiling = Job(model, states, horizon, tol, plan), []
+    job, at_ceiling = Job(model, states, horizon, tol, plan, budget), []
 
     def solve(chunk: np.ndarray) -> Result:
         result, ceilings = job.lookahead.many(chunk, distributions)
@@ -53,6 +55,11 @@ def empowerment_map(
         remarks.append(
             f"{sum(at_ceiling):,} of {job.total:,} states are at the ceiling, "
             f"{job.lookahead.ceiling_advice}"
+        )
+    if result.uncertainty is not None and 2 * (thin := result.thin.sum()) > job.total:
+        remarks.append(
+            f"at {thin:,} of {job.total:,} states the data is too thin to trust the value; log "
+            "more transitions there, or raise sensor_std"
         )
     warn_once(remarks)
     return result

@@ -1,7 +1,7 @@
 """Continuous systems given by a JAX step function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -10,8 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
+from jempower.channels.arithmetic import wrap
 from jempower.channels.mixture import images_needed
+from jempower.models import propagation
 from jempower.models.functions import Function, Memo, fingerprint
+from jempower.models.propagation import Moments, Prediction
 from jempower.results import AnyArray
 
 Periods = tuple[float | None, ...]
@@ -25,7 +28,7 @@ def _per_dimension(values: Any, name: str) -> tuple | None:
     return None if values is None else tuple(values)
 
 
-def _periods(periods: Any, name: str) -> Periods | None:
+def as_periods(periods: Any, name: str) -> Periods | None:
     entries = _per_dimension(periods, name)
     if entries is None:
         return None
@@ -44,14 +47,26 @@ def _region(region: Any) -> Region | None:
     return None if entries is None else tuple(None if e is None else entry(e) for e in entries)
 
 
+def _process_std(values: Any) -> AnyArray:
+    """None if there is no noise."""
+    std = checks.as_floats(0 if values is None else values, "process_std").copy()
+    if checks.is_traced(std):
+        return std
+    if not np.all((std >= 0) & np.isfinite(std)):
+        raise ValueError(f"process_std must be finite and not negative, got {std.tolist()}")
+    return std if std.any() else None
+
+
 class Simulator(eqx.Module):
-    """A deterministic system, seen through Gaussian noise. An immutable pytree.
+    """A system with continuous states, seen through Gaussian noise. An immutable pytree.
 
     Args:
         step: `step(state, action) -> next_state`, for one state vector and one action.
         actions: One entry, scalar or vector, for each action.
         sensor_std: The noise on the final observation, in its units: the resolution at which
             outcomes are told apart. A scalar, or one value for each observed dimension.
+        process_std: Gaussian noise that is added to the state after every step: a scalar, or one
+            value for each dimension. It grows through later steps by Gaussian propagation.
         periods: For each dimension of the state, its period, or None. Outcomes a whole period
             apart are one outcome.
         params: A pytree of numbers, passed as `step(state, action, params)`. They can be
@@ -69,10 +84,12 @@ class Simulator(eqx.Module):
     """
 
     state_ndim: ClassVar[int] = 1
+    learned: ClassVar[bool] = False
 
     dynamics: Function
     actions: AnyArray
     sensor_std: AnyArray
+    process_std: AnyArray
     params: Any
     terminal: Function | None
     sensor: Function | None
@@ -93,6 +110,7 @@ class Simulator(eqx.Module):
         actions: Any,
         *,
         sensor_std: Any,
+        process_std: Any = None,
         periods: Sequence[float | None] | None = None,
         params: Any = None,
         terminal: Callable | None = None,
@@ -110,18 +128,18 @@ class Simulator(eqx.Module):
             raise ValueError(f"actions must have one entry for each action, got {actions!r}")
         checks.require_finite(self.actions, "actions")
         self.sensor_std = checks.positive(sensor_std, "sensor_std").copy()
-        if self.sensor_std.ndim > 1:
-            raise ValueError(
-                f"sensor_std must be a scalar or a vector, got shape {self.sensor_std.shape}"
-            )
+        self.process_std = _process_std(process_std)
+        for key in "sensor_std", "process_std":
+            if len(shape := np.shape(getattr(self, key))) > 1:
+                raise ValueError(f"{key} must be a scalar or a vector, got shape {shape}")
         self.params = jax.tree.map(lambda x: checks.as_array(x, "params").copy(), params)
         for path, leaf in jax.tree.leaves_with_path(self.params):
             if not checks.is_traced(leaf) and np.isnan(leaf).any():
                 raise ValueError(f"params{jax.tree_util.keystr(path)} is NaN")
         self.terminal = None if terminal is None else Function.of(terminal, "terminal")
         self.sensor = None if sensor is None else Function.of(sensor, "sensor")
-        self.periods = _periods(periods, "periods")
-        self.sensor_periods = _periods(sensor_periods, "sensor_periods")
+        self.periods = as_periods(periods, "periods")
+        self.sensor_periods = as_periods(sensor_periods, "sensor_periods")
         if sensor is None and sensor_periods is not None:
             raise ValueError("sensor_periods needs a sensor; the state's angles go in periods")
         self.hold = checks.whole_number(hold, "hold")
@@ -146,6 +164,8 @@ class Simulator(eqx.Module):
         options = {key: getattr(self, key) for key in ("periods", "names", "units", "region")}
         if self.sensor is None and self.sensor_std.ndim:
             options["sensor_std"] = self.sensor_std
+        if np.ndim(self.process_std):
+            options["process_std"] = self.process_std
         return {key: len(value) for key, value in options.items() if value is not None}
 
     @property
@@ -158,15 +178,25 @@ class Simulator(eqx.Module):
         return len(self.actions)
 
     @property
+    def noisy(self) -> bool:
+        """Whether a step's outcome is uncertain."""
+        return self.learned or self.process_std is not None
+
+    @property
     def observed_periods(self) -> Periods:
         return (self.periods if self.sensor is None else self.sensor_periods) or ()
 
-    def replace(self, **changes: Any) -> "Simulator":
+    def labels(self, dims: int) -> tuple[str, ...]:
+        """Each dimension's name with its unit."""
+        names, units = self.names or [f"x{k}" for k in range(dims)], self.units or [""] * dims
+        return tuple(f"{n} ({unit})" if unit else n for n, unit in zip(names, units, strict=True))
+
+    def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
         options = {k: v for k, v in vars(self).items() if k not in _DERIVED}
-        return Simulator(**{"step": self.dynamics, **options, **changes})
+        return type(self)(**{"step": self.dynamics, **options, **changes})
 
-    def for_kernels(self, dims: int) -> "Simulator":
+    def for_kernels(self, dims: int) -> Self:
         """A copy to compile for, in the working precision.
 
         JAX knows a function by its identity alone, so a new model whose step function reads a
@@ -184,11 +214,12 @@ class Simulator(eqx.Module):
         model, dtype = checks.in_working_precision(self), checks.working_dtype()
         if (dims, dtype) not in self._codes:
             self._codes[dims, dtype] = fingerprint(everything, model, np.zeros(dims, dtype))
-        object.__setattr__(model, "code", self._codes[dims, dtype])
+        for key, value in ("code", self._codes[dims, dtype]), ("region", None), ("name", ""):
+            object.__setattr__(model, key, value)
         return model
 
     def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
-        """The state one step later. `action` is an entry of `actions`, not its index."""
+        """The next state, without noise. `action` is an entry of `actions`, not its index."""
         state = jnp.asarray(state, float)
         extra = () if self.params is None else (checks.in_working_precision(self.params),)
         after = self.dynamics(state, jnp.asarray(action), *extra)
@@ -197,6 +228,61 @@ class Simulator(eqx.Module):
                 f"step must return a state of shape {state.shape}, got shape {after.shape}"
             )
         return after.astype(state.dtype)
+
+    def sample(self, state: Any, action: Any, key: Array) -> Float[Array, " dim"]:
+        """Like `step`, with process noise drawn from a `jax.random` key."""
+        after = self.step(state, action)
+        if self.process_std is None:
+            return after
+        return after + jnp.array(self.process_std) * jax.random.normal(key, after.shape)
+
+    def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
+        """Of the next state, before process noise, at the best accuracy."""
+        return propagation.through(
+            lambda state: self.step(state, action),
+            mean,
+            covariance,
+            periods=self.periods,
+            follows_input=True,
+        )
+
+    def _branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
+        moments = jax.vmap(self._moments, (None, None, 0))(mean, covariance, actions)
+        return moments.mean, moments.covariance, jnp.zeros_like(moments.mean)
+
+    def _with_noise(self, covariance: Array) -> Array:
+        if self.process_std is None:
+            return covariance
+        return covariance + jnp.eye(covariance.shape[-1]) * jnp.array(self.process_std) ** 2
+
+    def branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """For each of several actions, the Gaussian that a Gaussian state becomes in one step.
+
+        Returns the means, the covariances, and the variances that the model's ignorance added.
+        """
+        means, covariances, doubts = self._branch(mean, covariance, actions)
+        return means, self._with_noise(covariances), doubts
+
+    def predict(self, state: Any, actions: Any, *, covariance: Any = None) -> Prediction:
+        """The Gaussian over the state after each of these actions. Works under jit, vmap and grad.
+
+        Args:
+            state: Where to start.
+            actions: One for each step: values like the entries of `.actions`, not indices.
+            covariance: Of the start, as [dim, dim]. By default it is known exactly.
+        """
+        state = self.as_states(state, "state")
+        actions, dims = checks.as_array(actions, "actions"), state.shape[-1]
+        spread = np.zeros((dims, dims)) if covariance is None else covariance
+        spread = checks.as_covariance(spread, "covariance", dims)
+        checks.require_finite(actions, "actions")
+        if state.ndim != 1 or not actions.ndim or actions.shape[1:] != self.actions.shape[1:]:
+            raise ValueError(
+                f"expected one state, and actions of shape {('step', *self.actions.shape[1:])}; "
+                f"got shapes {state.shape} and {actions.shape}"
+            )
+        arrays = _predict(self.for_kernels(dims), state.astype(float), spread, actions)
+        return Prediction(**arrays._asdict(), labels=self.labels(dims), periods=self.periods)
 
     def has_failed(self, state: Float[Array, " dim"]) -> Bool[Array, ""]:
         """Whether the state is terminal."""
@@ -240,3 +326,18 @@ class Simulator(eqx.Module):
             )
         checks.require_finite(states, name)
         return states
+
+
+@jax.jit
+def _predict(model: Simulator, mean: Array, covariance: Array, actions: Array) -> Moments:
+    def advance(before: tuple[Array, Array], action: Array) -> tuple[tuple, Moments]:
+        after = model._moments(*before, action)
+        unbroken = before[0] + wrap(after.mean - before[0], propagation.turns(model.periods))
+        after = after._replace(mean=unbroken, covariance=model._with_noise(after.covariance))
+        return after[:2], after
+
+    later = jax.lax.scan(advance, (mean, covariance), actions)[1]
+    return later._replace(
+        mean=jnp.concatenate([mean[None], later.mean]),
+        covariance=jnp.concatenate([covariance[None], later.covariance]),
+    )

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
 from jempower.maps.result import EmpowermentMap
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
+from jempower.results import Status
 
 PANELS_IN_A_ROW = 4
 
@@ -24,6 +26,21 @@ def _new_axes(count: int) -> list[Axes]:
     return [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
 
 
+def _hatch(ax: Axes, axes: list[np.ndarray], thin: np.ndarray) -> None:
+    """Hatch the cells that rest on too little data."""
+    # Each cell is drawn as its two edges, so that a lone one is hatched whole.
+    wider = [np.pad(x, 1, "reflect", reflect_type="odd") for x in axes]
+    edges = [(x[1:] + x[:-1]).repeat(2)[1:-1] / 2 for x in wider]
+    style: dict[str, Any] = {"facecolor": (1, 1, 1, 0.35), "edgecolor": "black", "hatch": "////"}
+    if len(axes) == 1:
+        height = ax.get_xaxis_transform()
+        ax.fill_between(edges[0], 0, 1, where=thin.repeat(2), transform=height, lw=0, **style)
+    else:
+        cells = thin.repeat(2, 0).repeat(2, 1).T.astype(float)
+        ax.contourf(*edges, cells, [0.5, 1.5], colors=[style["facecolor"]], hatches=["////"])
+    ax.legend(handles=[Patch(label="too little data", **style)], loc="upper right")
+
+
 def _draw_grid(ax: Axes, result: EmpowermentMap, values: np.ndarray, label: str) -> None:
     assert result.grid is not None
     axes, units = result.grid.axes, result.settings["units"]
@@ -36,6 +53,8 @@ def _draw_grid(ax: Axes, result: EmpowermentMap, values: np.ndarray, label: str)
             *axes.values(), values.T, shading="nearest", cmap=COLOURS, rasterized=True
         )
         ax.figure.colorbar(mesh, ax=ax, label=label)
+    if result.thin.any():
+        _hatch(ax, list(axes.values()), result.thin)
     ax.set_xlabel(names[0], **LITERAL)
     ax.set_ylabel(names[1], **LITERAL)
 
@@ -51,7 +70,8 @@ def empowerment_map(
 
     A simulator's grid with one axis gives a curve, and one with two a heat map. A table is drawn
     on its layout, or else against the state's number. States without a value are grey, and the
-    title counts all that missed their tolerance.
+    title counts all that missed their tolerance. Where a learned model had too little data, it is
+    hatched.
 
     Args:
         ax: The axes to draw on, one for each panel.
@@ -86,8 +106,12 @@ def empowerment_map(
     else:
         axes[0].plot(result.states.ravel(), values.ravel(), ".")
         axes[0].set(xlabel="state", ylabel=label)
-    missed = np.sum(~result.converged)
+    remarks = {
+        "lower bounds": np.sum(result.status == Status.LOWER_BOUND),
+        "capped by the budget": np.sum(result.status == Status.BUDGET_LIMIT),
+    }
+    remarks["states not converged"] = np.sum(~result.converged) - sum(remarks.values())
     for each, name in zip(axes, names, strict=True):
-        title = [settings["model"], name, f"{missed:,} states not converged" if missed else ""]
+        title = [settings["model"], name, *(f"{n:,} {text}" for text, n in remarks.items() if n)]
         each.set_title(", ".join(filter(None, title)), **LITERAL)
     return axes[0] if len(axes) == 1 else axes

@@ -1,0 +1,33 @@
+"""What the subcommands write."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jempower.results import AccuracyWarning
+
+
+def netcdf_path(given: Path | None, name: str) -> Path:
+    out = given or Path(f"{name}.nc")
+    if out.suffix.lower() != ".nc":
+        raise ValueError(f"--out must end in .nc, got {str(out)!r}")
+    return out
+
+
+@contextlib.contextmanager
+def remarks() -> Iterator[None]:
+    """Print the block's warnings as one line each, if it succeeds."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AccuracyWarning)
+        yield
+    for message in dict.fromkeys(str(remark.message) for remark in caught):
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def save_picture(axes: Any, path: Path) -> None:
+    np.ravel(axes)[0].figure.savefig(path, dpi=130)

@@ -1,0 +1,134 @@
+"""Gaussian beliefs about a state, and how they pass through a function."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jempower.channels.arithmetic import cholesky, dot, product, wrap
+from jempower.results import AnyArray
+
+MOST_ORDER = 31
+
+
+class Moments(NamedTuple):
+    """Of an output, given a Gaussian input."""
+
+    mean: Float[Array, "*batch out"]
+    covariance: Float[Array, "*batch out out"]
+    cross_covariance: Float[Array, "*batch dim out"]  # of the input with the output
+
+
+class Prediction(eqx.Module):
+    """A Gaussian for the state before each action, and one for the state after the last.
+
+    Attributes:
+        mean: [step, dim]. Angles are not wrapped from step to step, so that curves are unbroken.
+        covariance: [step, dim, dim], without the sensor's noise.
+        cross_covariance: [step - 1, dim, dim]: of each state, in rows, with the next.
+        labels: Each dimension's name and unit.
+    """
+
+    mean: AnyArray
+    covariance: AnyArray
+    cross_covariance: AnyArray
+    labels: tuple[str, ...] = eqx.field(static=True)
+    periods: tuple[float | None, ...] | None = eqx.field(static=True)
+
+    @property
+    def std(self) -> AnyArray:
+        """[step, dim]"""
+        return self.covariance.diagonal(0, -2, -1) ** 0.5
+
+    def plot(self, ax: Any = None, *, observed: Any = None) -> Any:
+        """Draw the bands, and return the axes. See `jempower.plot.prediction`."""
+        from jempower import plot
+
+        return plot.prediction(self, ax, observed=observed)
+
+
+def turns(periods: Sequence[float | None] | None) -> np.ndarray:
+    """Periods as `wrap` takes them."""
+    return np.array([period or 0.0 for period in periods or [None]])
+
+
+@functools.cache
+def _rule(dims: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    order = min(int(most ** (1 / max(dims, 1)) + 1e-9), MOST_ORDER)
+    if order < 3:
+        return dims**0.5 * np.vstack([np.eye(dims), -np.eye(dims)]), np.full(2 * dims, 0.5 / dims)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    index = np.array(list(itertools.product(range(order), repeat=dims)), int)
+    return nodes[index], (weights / weights.sum())[index].prod(1)
+
+
+def cubature(dims: int, most: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Points [point, dim] and positive weights for expectations over a standard normal.
+
+    It is a Gauss-Hermite product with at most `most` points, if that allows three on each axis.
+    Otherwise it has two points on each axis, and is exact for cubics.
+    """
+    points, weights = _rule(dims, most)
+    return points.astype(dtype), weights.astype(dtype)
+
+
+def scatter(weights: ArrayLike, offsets: Array, values: Array) -> Moments:
+    """The moments of `values` [point, out], at inputs that lie `offsets` from their mean."""
+    weights = jnp.asarray(weights)
+    mean = dot(weights, values)
+    weighted = weights[:, None] * (values - mean)
+    return Moments(mean, product((values - mean).T, weighted), product(offsets.T, weighted))
+
+
+def through(
+    function: Callable[[Array], Array],
+    mean: Float[Array, " dim"],
+    covariance: Float[Array, "dim dim"],
+    *,
+    most_points: int = 27,
+    periods: Sequence[float | None] | None = None,
+    follows_input: bool = False,
+) -> Moments:
+    """The moments of `function(x)` for a Gaussian x, by cubature. The covariance is never negative.
+
+    Args:
+        periods: Of the output.
+        follows_input: Whether the output is the next state. Then an angle that is spread over
+            more than a turn stays so, even if `function` wraps it.
+    """
+    points, weights = cubature(len(mean), most_points, mean.dtype)
+    offsets = product(jnp.asarray(points), cholesky(covariance).T)
+    values = jax.vmap(function)(jnp.concatenate([mean[None], mean + offsets]))
+    moves = values[1:] - values[0]
+    if periods and any(periods):
+        expected = offsets if follows_input else 0
+        moves = expected + wrap(moves - expected, turns(periods))
+    moments = scatter(weights, offsets, moves)
+    return moments._replace(mean=values[0] + moments.mean)
+
+
+def clipped(moments: Moments, low: Array, high: Array) -> Moments:
+    """The moments after the output is clipped. They are exact if one dimension meets a limit."""
+    variance = moments.covariance.diagonal()
+    std = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).tiny ** 0.5))
+    centre = jnp.clip(moments.mean, low, high)
+    # Beyond 8 deviations a limit has no effect, or the whole effect.
+    reach = 8 * std
+    a, b = (jnp.clip(limit - moments.mean, -reach, reach) / std for limit in (low, high))
+    below, above = jax.scipy.special.ndtr(a), jax.scipy.special.ndtr(-b)
+    density_a, density_b = (jnp.exp(-0.5 * x**2) / np.sqrt(2 * np.pi) for x in (a, b))
+    inside = jnp.maximum(1 - below - above, 0)
+    first = a * below + b * above + density_a - density_b
+    second = a**2 * below + b**2 * above + inside + a * density_a - b * density_b
+    shares = jnp.maximum(second - first**2, inside**2) - inside**2
+    return Moments(
+        centre + std * (first - jnp.clip(0, a, b)),
+        moments.covariance * jnp.outer(inside, inside) + jnp.diag(variance * shares),
+        moments.cross_covariance * inside,
+    )
