@@ -87,7 +87,7 @@ def _mixture(means: Array, factors: Array | None, count: Array) -> tuple[Mixture
 
 @jax.jit
 def _as_batch(mixture: Mixture, tol: Array) -> Problem:
-    return jax.tree.map(lambda x: x[None], Problem.of(mixture, tol))
+    return jax.tree.map(lambda x: x[None], Problem.of(mixture, tol, tidy=True))
 
 
 def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:

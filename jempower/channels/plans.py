@@ -12,6 +12,7 @@ from jempower.channels.mixture import MAX_DENSE_LATTICE_DIMS, MAX_LATTICE_DIMS, 
 # Numbers in a kernel's largest array. A kernel holds about three such arrays.
 MAX_ENTRIES = 2**27
 FEWEST_POINTS = 1024
+ROUGH_TOL = 0.03
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
 MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
@@ -163,6 +164,13 @@ def from_row(row: np.ndarray) -> Plan | None:
         if row[1:].any()
         else None
     )
+
+
+def rough(mixture: Mixture) -> Plan:
+    """A small plan that usually meets `ROUGH_TOL`."""
+    if mixture.dims > 2:
+        return general(mixture, ROUGH_TOL)[0]
+    return Plan(lattice=(48, 8 if mixture.shared else 16)[: mixture.dims])
 
 
 def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:

@@ -37,8 +37,11 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(
-        cls, mixture: Mixture, tol: Array, merge: bool = True, policy: Array | None = None
+        cls, mixture: Mixture, tol: Array, tidy: bool = False, policy: Array | None = None
     ) -> "Problem":
+        """With `tidy`, equal rows are always merged."""
+        # On a small lattice, finding the equal rows takes longer than solving for them.
+        merge = tidy or mixture.dims > 2 or mixture.rows > 128
         cell = MERGING * tol / (SENSITIVITY * math.sqrt(mixture.dims))
         if mixture.factors is not None:
             cell *= jnp.diagonal(mixture.factors, axis1=1, axis2=2).min()

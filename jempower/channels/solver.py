@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -232,5 +233,5 @@ def invalidate(result: Result, where: ArrayLike, status: ArrayLike) -> Result:
         value=jnp.where(where, jnp.nan, result.value),
         error=jnp.where(where, jnp.nan, result.error),
         status=jnp.where(where, status, result.status).astype(jnp.int8),
-        distribution=jnp.where(where, jnp.nan, result.distribution),
+        distribution=jax.tree.map(lambda x: jnp.where(where, jnp.nan, x), result.distribution),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,9 @@ from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
 from jempower.results import Result, Status
 
-# On a lattice finer than this, in deviations, the gradient no longer aliases.
-GRADIENT_SPACING = 0.8
+# On a lattice finer than this, in deviations, the gradient no longer aliases. A plan's lattice is
+# made so many times finer to get there.
+GRADIENT_SPACING, FINER = 0.8, 1.5
 
 
 def _slopes(plan: Plan, operand: tuple) -> tuple:
@@ -47,7 +49,7 @@ def _gradient(
     for plan in ladder:
         fine = jnp.array(True)
         if plan.lattice:
-            finer = tuple(2 * n for n in plan.lattice)
+            finer = tuple(8 * math.ceil(FINER * n / 8) for n in plan.lattice)
             fine = (lengths <= GRADIENT_SPACING * jnp.array(finer)).all() | (plan == ladder[-1])
             plan = dataclasses.replace(plan, lattice=finer)
         kernel = functools.partial(_slopes, plan)
@@ -73,7 +75,9 @@ def _solve(plan: Plan, thorough: bool, operand: tuple[Problem, Array]) -> Result
 def solve_by(mixture: Mixture, tol: Array, ladder: tuple[Plan, ...]) -> Result:
     """Try each plan until one is large enough."""
     fixed, tol = lax.stop_gradient((mixture, tol))
-    problem = Problem.of(fixed, tol)
+    problem = Problem.of(
+        fixed, tol, tidy=any(plan.room(fixed.rows) < fixed.rows for plan in ladder)
+    )
     result = _solve(ladder[0], len(ladder) == 1, (problem, tol))
     for plan in ladder[1:]:
         missed = result.status == Status.PLAN_TOO_SMALL
@@ -85,6 +89,13 @@ def solve_by(mixture: Mixture, tol: Array, ladder: tuple[Plan, ...]) -> Result:
     result = with_gradient(
         result, gradient, (live.means, live.factors, live.periods), problem.mixture, tol
     )
+    return dataclasses.replace(result, distribution=result.distribution[: mixture.rows])
+
+
+def roughly(mixture: Mixture) -> Result:
+    """A quick answer with an honest error, which is usually under `plans.ROUGH_TOL`; or NaN."""
+    problem, tol = Problem.of(mixture, jnp.array(plans.ROUGH_TOL)), jnp.array(plans.ROUGH_TOL)
+    result = _solve(plans.rough(mixture), False, (problem, tol))
     return dataclasses.replace(result, distribution=result.distribution[: mixture.rows])
 
 

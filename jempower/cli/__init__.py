@@ -1,9 +1,10 @@
 """The `jempower` command. This module only declares it, so that help needs no JAX."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -11,6 +12,36 @@ from typer import Argument, Option
 import jempower
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+
+ModelName = Annotated[
+    str,
+    Argument(
+        help="pendulum, acrobot, cartpole, taxi, box, MODEL.nc, MAZE.txt, gym:ID or FILE.py:NAME."
+    ),
+]
+Hold = Annotated[int | None, Option(help="Steps for which each action is repeated.")]
+Noise = Annotated[
+    str | None,
+    Option(
+        "--noise",
+        "--sensor-std",
+        metavar="STD[,STD...]",
+        help="The sensor's standard deviation: one value, or one for each dimension.",
+    ),
+]
+Tol = Annotated[float | None, Option(help="The error asked for, in nats.")]
+Budget = Annotated[
+    int | None, Option(help="For long horizons, the most prefixes to extend: a lower bound.")
+]
+Param = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="A value to build the model with. Repeatable."),
+]
+Power = Annotated[
+    float | None, Option(help="Use continuous actions, with this limit on their power.")
+]
+Float64 = Annotated[bool, Option("--float64", help="Compute in double precision.")]
+Seed = Annotated[int, Option(help="Decides ties and noise.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -30,10 +61,7 @@ def _options(
 
 @app.command("map")
 def map_(
-    model: Annotated[
-        str,
-        Argument(help="pendulum, acrobot, taxi, box, MODEL.nc, MAZE.txt, gym:ID or FILE.py:NAME."),
-    ],
+    model: ModelName,
     grid: Annotated[
         str | None, Option(metavar="N[xM]", help="Points on each axis. Default: 100.")
     ] = None,
@@ -47,24 +75,12 @@ def map_(
     horizon: Annotated[
         int | None, Option(help="Actions in a sequence. Default: 3, or 5 for acrobot and box.")
     ] = None,
-    hold: Annotated[int | None, Option(help="Steps for which each action is repeated.")] = None,
-    noise: Annotated[
-        str | None,
-        Option(
-            "--noise",
-            "--sensor-std",
-            metavar="STD[,STD...]",
-            help="The sensor's standard deviation: one value, or one for each dimension.",
-        ),
-    ] = None,
-    tol: Annotated[float | None, Option(help="The error asked for, in nats.")] = None,
-    budget: Annotated[
-        int | None, Option(help="For long horizons, the most prefixes to extend: a lower bound.")
-    ] = None,
-    param: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=VALUE", help="A value to build the model with. Repeatable."),
-    ] = None,
+    hold: Hold = None,
+    noise: Noise = None,
+    tol: Tol = None,
+    budget: Budget = None,
+    power: Power = None,
+    param: Param = None,
     panel: Annotated[
         list[str] | None,
         Option(metavar="NAME", help='A panel to draw, like "in the car, bound for G". Repeatable.'),
@@ -74,17 +90,10 @@ def map_(
         Option("--out", "-o", help="The NetCDF file; the PNG goes beside it. Default: MODEL.nc."),
     ] = None,
     bits: Annotated[bool, Option("--bits", help="Draw and print in bits, not nats.")] = False,
-    float64: Annotated[bool, Option("--float64", help="Compute in double precision.")] = False,
+    float64: Float64 = False,
 ) -> None:
     """Map a model's empowerment, and write it as a NetCDF file and a picture."""
-    from jempower.cli import mapping
-
-    _set_up_jax(float64)
-    mapping.run(
-        mapping.Request(
-            model, grid, axis, horizon, hold, noise, tol, budget, param, panel, out, bits
-        )
-    )
+    _run("mapping", locals())
 
 
 @app.command()
@@ -142,14 +151,43 @@ def fit(
     ] = None,
 ) -> None:
     """Learn dynamics from a log, and write a model that the other commands take."""
-    arguments = dict(locals())
-    _set_up_jax()
-    from jempower.cli import fitting
-
-    fitting.run(fitting.Request(**arguments))
+    _run("fitting", locals())
 
 
-def _set_up_jax(float64: bool = False) -> None:
+@app.command()
+def control(
+    model: ModelName,
+    start: Annotated[
+        str | None,
+        Option(metavar="X[,X...]", help="The first state. Default for built-in systems: hanging."),
+    ] = None,
+    steps: Annotated[int | None, Option(help="The length of the episode.")] = None,
+    horizon: Annotated[int | None, Option(help="Actions in a sequence.")] = None,
+    hold: Hold = None,
+    noise: Noise = None,
+    tol: Tol = None,
+    budget: Budget = None,
+    power: Power = None,
+    param: Param = None,
+    seed: Seed = 0,
+    out: Annotated[
+        Path | None,
+        Option("--out", "-o", help="The NetCDF file, with a PNG. Default: MODEL-control.nc."),
+    ] = None,
+    animate: Annotated[Path | None, Option(metavar="FILE.gif", help="Write an animation.")] = None,
+    float64: Float64 = False,
+) -> None:
+    """Control a system by empowerment alone, and write its trajectory and a picture."""
+    _run("controlling", locals())
+
+
+def _run(module: str, arguments: dict[str, Any]) -> None:
+    _set_up_jax(arguments.get("float64", False))
+    command = importlib.import_module(f"jempower.cli.{module}")
+    command.run(command.Request(**arguments))
+
+
+def _set_up_jax(float64: bool) -> None:
     os.environ["MPLBACKEND"] = "agg"
     import jax
 

@@ -29,10 +29,12 @@ class Request:
     noise: str | None
     tol: float | None
     budget: int | None
+    power: float | None
     param: list[str] | None
     panel: list[str] | None
     out: Path | None
     bits: bool
+    float64: bool
 
 
 def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:
@@ -42,15 +44,9 @@ def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:
         if layout is None or len(layout.panels) == 1:
             raise ValueError("--panel does not apply: this model has no panels to choose from")
         layout.panel_index(panel)
+    model = models.configure(model, request)
     if isinstance(model, TabularMDP):
-        for option in "grid", "axis", "hold", "noise":
-            if getattr(request, option) not in (None, []):
-                raise ValueError(f"--{option} is for simulators, and {request.model} is a table")
         return model, None
-    model = model.replace(
-        hold=model.hold if request.hold is None else request.hold,
-        sensor_std=model.sensor_std if request.noise is None else options.noise(request.noise),
-    )
     return model, options.grid(model, request.grid, request.axis or [])
 
 
@@ -97,7 +93,9 @@ def run(request: Request) -> None:
         # Opened first, so that a bad path costs no work. Files are replaced once all are whole.
         data_file, *picture_file = [stack.enter_context(storage.replacing(path)) for path in paths]
         began = time.perf_counter()
-        result = empowerment_map(model, grid, horizon, tol=request.tol, budget=request.budget)
+        result = empowerment_map(
+            model, grid, horizon, tol=request.tol, budget=request.budget, power=request.power
+        )
         seconds = time.perf_counter() - began
         if np.isnan(result.value).all():
             raise ValueError("; ".join(shortfalls(result)))

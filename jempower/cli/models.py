@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jempower import gp, systems
-from jempower.cli import errors
+from jempower.cli import errors, options
 from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
 from jempower.systems import grids
@@ -19,6 +19,7 @@ from jempower.systems import grids
 BUILT_IN: dict[str, Callable[..., Model]] = {
     "pendulum": systems.pendulum,
     "acrobot": systems.acrobot,
+    "cartpole": systems.cartpole,
     "taxi": systems.taxi,
     "box": systems.box_world,
 }
@@ -90,6 +91,19 @@ def _from_drawing(path: Path, params: dict[str, float]) -> Model:
         raise ValueError(f"{path} is not UTF-8 text; save it as that") from None
     return _build(functools.partial(systems.grid_world, text), params, str(path)).replace(
         name=path.stem
+    )
+
+
+def configure(model: Model, request: Any) -> Model:
+    """The model with --hold and --noise applied. A table refuses a simulator's options."""
+    if isinstance(model, TabularMDP):
+        for option in "grid", "axis", "hold", "noise", "power":
+            if getattr(request, option, None) not in (None, []):
+                raise ValueError(f"--{option} is for simulators, and {request.model} is a table")
+        return model
+    return model.replace(
+        hold=model.hold if request.hold is None else request.hold,
+        sensor_std=model.sensor_std if request.noise is None else options.noise(request.noise),
     )
 
 

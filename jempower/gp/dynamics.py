@@ -67,7 +67,8 @@ class Dynamics:
 
     def _latent_std(self, posterior: Posterior, row: Array) -> Array:
         kernel = self._at_point(posterior, row)[1]
-        return gp.latent_variance(posterior, gp.explained(posterior, kernel)) ** 0.5
+        # Above 0, where the root has a slope.
+        return jnp.sqrt(gp.latent_variance(posterior, gp.explained(posterior, kernel)) + 1e-200)
 
     def _split(self, posterior: Posterior, row: Array) -> tuple[Array, Array, Array]:
         dims = len(self.periods)

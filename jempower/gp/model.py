@@ -129,7 +129,6 @@ class LearnedModel(Simulator):
         return self._dynamics.branch(self.params, mean, covariance, actions)
 
     def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:
-        """How unsure the model is of one step from a known state, without any noise."""
         return self._dynamics.latent_std(
             self.params, jnp.asarray(state, float), jnp.asarray(action)
         )

@@ -37,9 +37,7 @@ def survey(
 
     def one(state: Array, _: None) -> tuple[tuple[Problem, Fate], None]:
         mixture, fate = outcomes(model, state, horizon, budget)
-        # On a small lattice, finding the equal rows takes longer than solving for them.
-        merge = tidy or mixture.dims > 2 or mixture.rows > 128
-        return (Problem.of(mixture, tol, merge, policy), fate), None
+        return (Problem.of(mixture, tol, tidy, policy), fate), None
 
     return batching.run_on(one, states, jnp.arange(len(states)), count, lanes)
 

@@ -8,13 +8,14 @@ from jaxtyping import ArrayLike
 from jempower import checks
 from jempower.channels.plans import Plan
 from jempower.lookahead.continuous import ContinuousLookahead
+from jempower.lookahead.linearised import LinearLookahead
 from jempower.lookahead.tabular import TabularLookahead
 from jempower.models.simulator import Simulator
 from jempower.models.tabular import TabularMDP
 from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
 
 Model = Simulator | TabularMDP
-Lookahead = ContinuousLookahead | TabularLookahead
+Lookahead = ContinuousLookahead | LinearLookahead | TabularLookahead
 
 
 def require_model(model: Any) -> None:
@@ -30,9 +31,14 @@ def lookahead_for(
     tol: Any,
     plan: Plan | None,
     budget: int | None = None,
+    power: ArrayLike | None = None,
 ) -> Lookahead:
     """What solves this kind of model."""
     horizon = checks.whole_number(horizon, "horizon")
+    if power is not None:
+        if not isinstance(model, Simulator) or plan is not None or budget is not None:
+            raise ValueError("power= is for a simulator, and goes with no plan and no budget")
+        return LinearLookahead(model, state_shape[0], horizon, tol, power)
     if isinstance(model, Simulator):
         return ContinuousLookahead(model, state_shape[0], horizon, tol, plan, budget)
     if plan is not None:
@@ -62,6 +68,7 @@ def empowerment(
     tol: ArrayLike | None = None,
     plan: Plan | None = None,
     budget: int | None = None,
+    power: ArrayLike | None = None,
 ) -> Result:
     """The capacity, in nats, from a state's action sequences to what is seen after them.
 
@@ -76,6 +83,9 @@ def empowerment(
         plan: How to integrate a simulator's outcomes. By default it is chosen to meet `tol`.
         budget: For long horizons, the most prefixes to extend at each step. If any are dropped,
             the status says that the value is a lower bound. By default all are kept.
+        power: For continuous actions, the limit on the expected sum of their squares over the
+            sequence. The dynamics are then linearised about actions of 0. This is another
+            quantity than the empowerment of the model's own list of actions.
 
     Returns:
         `.sequences[i]` lists the action indices that have weight `.distribution[i]`. Of several
@@ -83,7 +93,7 @@ def empowerment(
         the weight.
     """
     state = one_state(model, state)
-    result = lookahead_for(model, state.shape, horizon, tol, plan, budget).one(state)
+    result = lookahead_for(model, state.shape, horizon, tol, plan, budget, power).one(state)
     if not checks.is_traced(result):
         refuse_if_too_large(result.status, horizon)
         warn_once(shortfalls(result))

@@ -19,8 +19,8 @@ from jempower.results import AnyArray, Status
 
 MAX_HORIZON, MAX_BUDGET = 10_000, 2**14
 # In deviations of the noise, from the nearest prefix that was kept. Dropping a prefix nearer than
-# `SAME` loses nothing, and dropping one beyond `FAR` loses outcomes that could be told apart.
-SAME, FAR = 1e-5, 1.0
+# `SAME` loses nothing, and dropping one beyond `FAR` began to cost the pendulum over 0.5%.
+SAME, FAR = 1e-5, 1.5
 
 
 class Pruned(NamedTuple):

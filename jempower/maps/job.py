@@ -60,9 +60,10 @@ class Job:
         tol: Any,
         plan: Plan | None,
         budget: Any = None,
+        power: Any = None,
     ) -> None:
         require_model(model)
-        if checks.is_traced(model, states if isinstance(states, jax.Array) else None, tol):
+        if checks.is_traced(model, states if isinstance(states, jax.Array) else None, tol, power):
             raise TypeError("a map cannot be traced; use jax.vmap over empowerment instead")
         self.model, self.grid, self.states = model, None, None
         self.names: tuple[str, ...] = ()
@@ -85,7 +86,9 @@ class Job:
             self._flat = self.states.reshape(-1, *each)
         self.total = math.prod(self.shape)
         require_room(self.total)
-        self.lookahead = lookahead_for(model, each, horizon, tol, plan, budget)
+        self.lookahead = lookahead_for(model, each, horizon, tol, plan, budget, power)
+        options = {"budget": self.lookahead.budget, "power": power and float(power)}
+        self.options = {key: value for key, value in options.items() if value}
 
     def run(
         self, solve: Callable[[np.ndarray], Result], quantity: str, progress: bool | None
@@ -140,8 +143,7 @@ class Job:
             "horizon": lookahead.horizon,
             "tol": float(lookahead.tol),
         }
-        if lookahead.budget:
-            settings["budget"] = lookahead.budget
+        settings |= self.options
         return EmpowermentMap(
             value=shaped(value),
             error=shaped(error),

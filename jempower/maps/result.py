@@ -1,8 +1,6 @@
 """A map of empowerment, with its axes and the settings that made it."""
 
-import itertools
 import json
-import math
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +11,7 @@ from jaxtyping import Array
 
 from jempower import checks
 from jempower.maps.grid import Grid
+from jempower.maps.interpolation import Cell
 from jempower.models.layout import Layout
 from jempower.results import AnyArray, Estimate, Status
 
@@ -20,29 +19,6 @@ if TYPE_CHECKING:
     import xarray
 
 MOST_UNCERTAINTY = 0.2
-
-
-def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Array, Array, Array]:
-    """The points on each side of x, its share of the way between them, and whether it is inside."""
-    count = len(points)
-    slack = 8 * jnp.finfo(x.dtype).eps * (jnp.abs(points).max() + (period or 0))
-    if period:
-        inside = (x >= points[0] - slack) & (x <= points[-1] + slack)
-        # Round the turn, nearest to the axis's middle. One more cell on each side spans the seam.
-        x = jnp.where(
-            inside, x, x - period * jnp.round((x - (points[0] + points[-1]) / 2) / period)
-        )
-        seam = points[0] + period - points[-1]
-        closes = (seam > slack) & (seam <= 1.001 * jnp.diff(points).max(initial=0))
-        reach = jnp.where(closes, seam, 0)
-        points = jnp.concatenate([points[:1] - reach, points, points[-1:] + reach])
-    inside = (x >= points[0] - slack) & (x <= points[-1] + slack)
-    x = jnp.clip(x, points[0], points[-1])
-    above = jnp.clip(jnp.searchsorted(points, x), 1, len(points) - 1)
-    width = points[above] - points[above - 1]
-    share = jnp.where(width > 0, (x - points[above - 1]) / jnp.where(width > 0, width, 1), 1)
-    below = above - (2 if period else 1)
-    return below % count, (below + 1) % count, share, inside
 
 
 class EmpowermentMap(Estimate):
@@ -125,23 +101,9 @@ class EmpowermentMap(Estimate):
             raise ValueError(
                 f"points must have a last axis of {list(axes)}, got shape {points.shape}"
             )
-        belows, aboves, shares, insides = zip(
-            *(
-                _bracket(points[..., k], jnp.asarray(ticks), periods.get(name))
-                for k, (name, ticks) in enumerate(axes.items())
-            ),
-            strict=True,
-        )
-        table, total = jnp.asarray(values), jnp.zeros(points.shape[:-1])
-        for corner in itertools.product((False, True), repeat=len(axes)):
-            weight = math.prod(s if up else 1 - s for s, up in zip(shares, corner, strict=True))
-            value = table[
-                tuple(a if up else b for b, a, up in zip(belows, aboves, corner, strict=True))
-            ]
-            # A state without a value spoils only the lookups that give it weight.
-            total += weight * jnp.where((weight == 0) & jnp.isnan(value), 0, value)
-        known = jnp.isfinite(points).all(-1) & (jnp.stack(insides).all(0) | (outside == "nearest"))
-        return jnp.where(known, total, jnp.nan)
+        cell = Cell.of(grid, [periods.get(name) for name in axes], points)
+        known = jnp.isfinite(points).all(-1) & (cell.inside | (outside == "nearest"))
+        return jnp.where(known, cell.read(jnp.asarray(values)), jnp.nan)
 
     def to_xarray(self) -> "xarray.Dataset":
         """The map as a labelled dataset, in the layout of its file."""

@@ -23,6 +23,7 @@ def empowerment_map(
     tol: ArrayLike | None = None,
     plan: Plan | None = None,
     budget: int | None = None,
+    power: ArrayLike | None = None,
     distributions: bool = False,
     progress: bool | None = None,
 ) -> EmpowermentMap:
@@ -38,11 +39,12 @@ def empowerment_map(
         tol: The error asked for, as in `empowerment`.
         plan: How to integrate a simulator's outcomes. By default it is chosen for each state.
         budget: For long horizons, the most prefixes to extend, as in `empowerment`.
+        power: For continuous actions, the limit on their power, as in `empowerment`.
         distributions: Whether to keep the best weights at every state.
         progress: Whether to show a progress bar. By default, one appears in terminals and
             notebooks once the work has taken two seconds.
     """
-    job, at_ceiling = Job(model, states, horizon, tol, plan, budget), []
+    job, at_ceiling = Job(model, states, horizon, tol, plan, budget, power), []
 
     def solve(chunk: np.ndarray) -> Result:
         result, ceilings = job.lookahead.many(chunk, distributions)

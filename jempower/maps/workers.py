@@ -5,9 +5,10 @@ import contextlib
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import jax
 
@@ -24,8 +25,8 @@ def thread_count() -> int:
 
 
 @contextlib.contextmanager
-def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the states done. By default a bar needs a viewer."""
+def progress_bar(total: int, wanted: bool | None, label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function to call with each amount done. By default a bar needs a viewer."""
     began = time.monotonic()
     if wanted is False or not (wanted or sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield lambda done: None
@@ -35,13 +36,15 @@ def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], N
 
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=not wanted)
-    task = bar.add_task("States", total=total)
+    task = bar.add_task(label, total=total)
+    lock = threading.Lock()
     with contextlib.ExitStack() as stack:
 
-        def report(done: int) -> None:
-            bar.update(task, completed=done)
-            if not bar.live.is_started and (wanted or time.monotonic() - began > QUIET_SECONDS):
-                stack.enter_context(bar)
+        def report(done: float) -> None:
+            with lock:
+                bar.advance(task, done)
+                if not bar.live.is_started and (wanted or time.monotonic() - began > QUIET_SECONDS):
+                    stack.enter_context(bar)
 
         yield report
 
@@ -56,31 +59,45 @@ def even_chunk(total: int, most: int) -> int:
 
 
 def run_chunks(
-    work: Callable[[int, int], None], total: int, chunk: int, progress: bool | None = False
+    work: Callable[..., None],
+    total: int,
+    chunk: int,
+    progress: bool | None = False,
+    label: str = "States",
+    reports: bool = False,
 ) -> None:
     """Call `work(start, stop)` on each stretch of `range(total)`.
 
     XLA runs a small kernel on one core and releases the GIL meanwhile, so threads use every core
     without a global setting. Few chunks are queued, so an error or Ctrl-C ends the run soon.
+
+    With `reports`, `work` also gets a function to call with each part of its stretch that is done.
+    That call ends the work if the run has ended.
     """
     # These settings are per thread.
     float64, device = jax.enable_x64.value, jax.default_device.value
 
-    def task(start: int) -> int:
+    def report(done: float) -> None:
+        if ended.is_set():
+            raise CancelledError
+        advance(done)
+
+    def task(start: int) -> None:
         stop = min(start + chunk, total)
         with jax.enable_x64(float64), jax.default_device(device):
-            work(start, stop)
-        return stop
+            work(start, stop, *[report] * reports)
+        advance(0 if reports else stop - start)
 
-    threads = thread_count()
-    queue: collections.deque[Future[int]] = collections.deque()
-    with _progress_bar(total, progress) as report, ThreadPoolExecutor(threads) as pool:
+    threads, ended = thread_count(), threading.Event()
+    queue: collections.deque[Future[None]] = collections.deque()
+    with progress_bar(total, progress, label) as advance, ThreadPoolExecutor(threads) as pool:
         try:
             for start in range(0, total, chunk):
                 queue.append(pool.submit(task, start))
                 if len(queue) > 4 * threads:
-                    report(queue.popleft().result())
+                    queue.popleft().result()
             while queue:
-                report(queue.popleft().result())
+                queue.popleft().result()
         finally:
+            ended.set()
             pool.shutdown(cancel_futures=True)

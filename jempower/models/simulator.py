@@ -211,6 +211,8 @@ class Simulator(eqx.Module):
                 model.observe(state),
             )
 
+        if self.code and checks.is_traced(self):  # It is one already, inside its kernel.
+            return self
         model, dtype = checks.in_working_precision(self), checks.working_dtype()
         if (dims, dtype) not in self._codes:
             self._codes[dims, dtype] = fingerprint(everything, model, np.zeros(dims, dtype))
@@ -235,6 +237,10 @@ class Simulator(eqx.Module):
         if self.process_std is None:
             return after
         return after + jnp.array(self.process_std) * jax.random.normal(key, after.shape)
+
+    def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:
+        """How unsure the model is of one step from a known state: 0, unless it is learned."""
+        return jnp.zeros(jnp.shape(state))
 
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
         """Of the next state, before process noise, at the best accuracy."""

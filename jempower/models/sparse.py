@@ -125,3 +125,9 @@ class SparseRows(eqx.Module):
         return jnp.asarray(self.columns)[real], jnp.where(
             entries < ends, jnp.asarray(self.values)[real], 0
         )
+
+    def draw(self, row: Array, uniform: Array) -> Array:
+        """The column of one row that a uniform number in [0, 1) picks."""
+        columns, values = self.gather(jnp.asarray(row))
+        ends = jnp.cumsum(values)
+        return columns[(ends[:-1] <= uniform * ends[-1]).sum()].astype(int)

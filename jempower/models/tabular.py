@@ -3,7 +3,9 @@
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Array, Int
 
 from jempower import checks
 from jempower.models.layout import Layout
@@ -198,6 +200,11 @@ class TabularMDP(eqx.Module):
     def to_dense(self) -> np.ndarray:
         """The transitions as [state, action, next state]."""
         return self.transitions.matrix().toarray().reshape(self.num_states, self.num_actions, -1)
+
+    def sample(self, state: Any, action: Any, key: Array) -> Int[Array, ""]:
+        """A next state, drawn with a `jax.random` key."""
+        rows = checks.in_working_precision(self.transitions)
+        return rows.draw(state * self.num_actions + action, jax.random.uniform(key))
 
     def state_at(self, row: int, column: int, panel: str | None = None) -> int:
         """The state drawn at this cell of a panel, by default the first that is drawn."""

@@ -1,6 +1,7 @@
 """Pictures. Each function takes matplotlib axes, or makes some, and returns them."""
 
+from jempower.plot.episodes import animation, episode, phase
 from jempower.plot.maps import empowerment_map
 from jempower.plot.predictions import prediction
 
-__all__ = ["empowerment_map", "prediction"]
+__all__ = ["animation", "empowerment_map", "episode", "phase", "prediction"]

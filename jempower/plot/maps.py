@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
@@ -41,22 +42,23 @@ def _hatch(ax: Axes, axes: list[np.ndarray], thin: np.ndarray) -> None:
     ax.legend(handles=[Patch(label="too little data", **style)], loc="upper right")
 
 
-def _draw_grid(ax: Axes, result: EmpowermentMap, values: np.ndarray, label: str) -> None:
-    assert result.grid is not None
-    axes, units = result.grid.axes, result.settings["units"]
-    names = [f"{name} ({units[name]})" if name in units else name for name in axes]
-    if len(names) == 1:
-        ax.plot(*axes.values(), values)
-        names.append(label)
+def draw_grid(
+    ax: Axes | None, grid: Grid, values: np.ndarray, labels: Sequence[str], quantity: str
+) -> Axes:
+    """A curve over one axis, or a heat map over two."""
+    if len(labels) > 2:
+        raise ValueError(f"only one or two axes can be drawn, got {len(labels)}")
+    ax = ax or _new_axes(1)[0]
+    if len(labels) == 1:
+        ax.plot(*grid.axes.values(), values)
     else:
         mesh = ax.pcolormesh(
-            *axes.values(), values.T, shading="nearest", cmap=COLOURS, rasterized=True
+            *grid.axes.values(), values.T, shading="nearest", cmap=COLOURS, rasterized=True
         )
-        ax.figure.colorbar(mesh, ax=ax, label=label)
-    if result.thin.any():
-        _hatch(ax, list(axes.values()), result.thin)
-    ax.set_xlabel(names[0], **LITERAL)
-    ax.set_ylabel(names[1], **LITERAL)
+        ax.figure.colorbar(mesh, ax=ax, label=quantity)
+    ax.set_xlabel(labels[0], **LITERAL)
+    ax.set_ylabel([*labels, quantity][1], **LITERAL)
+    return ax
 
 
 def empowerment_map(
@@ -99,7 +101,11 @@ def empowerment_map(
     values = result.value / (math.log(2) if bits else 1)
     label = f"{settings['horizon']}-step {settings['quantity']} ({'bits' if bits else 'nats'})"
     if grid is not None:
-        _draw_grid(axes[0], result, values, label)
+        units = settings["units"]
+        labels = [f"{name} ({units[name]})" if name in units else name for name in grid.axes]
+        draw_grid(axes[0], grid, values, labels, label)
+        if result.thin.any():
+            _hatch(axes[0], list(grid.axes.values()), result.thin)
         names = [", ".join(f"{name} = {x:g}" for name, x in grid.fixed.items())]
     elif layout is not None:
         axes[0].figure.colorbar(draw_panels(axes, layout, values, names), ax=axes, label=label)

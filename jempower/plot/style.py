@@ -11,12 +11,12 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 COLOURS = matplotlib.colormaps["viridis"].with_extremes(bad="lightgrey")
 
 
-def stacked_axes(given: Any, count: int) -> list[Axes]:
+def stacked_axes(given: Any, count: int, height: float = 1.6, width: float = 7) -> list[Axes]:
     """The axes given, or as many new ones, one above another."""
     if given is None:
         from matplotlib import pyplot  # Late, since it picks a window system.
 
-        size = 7, 1 + 1.6 * count
+        size = width, 1 + height * count
         given = pyplot.subplots(count, sharex=True, figsize=size, layout="constrained")[1]
     axes = list(np.ravel(given))
     if len(axes) != count:

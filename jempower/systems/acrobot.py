@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
@@ -17,6 +18,8 @@ from jempower.systems.mechanics import TURN, lqr_gains, runge_kutta, sin, wrap_a
 # Each action is (share of the greatest torque, whether the balance controller acts).
 ACTIONS = ((-1.0, 0.0), (1.0, 0.0), (0.0, 1.0))
 MAX_SPEEDS = (4 * math.pi, 9 * math.pi)
+# Settings with which the greedy controller reaches the handstand.
+SWING_UP: dict[str, Any] = {"horizon": 4, "hold": 2, "sensor_std": (2.4, 0.6, 1.0, 0.24)}
 
 
 def _coefficients(p: dict[str, Any]) -> tuple[Any, ...]:
@@ -47,7 +50,7 @@ def _step(state: Array, action: Array, p: dict[str, Array]) -> Array:
     inner, outer, coupling, moment1, moment2 = _coefficients(p)
     from_handstand = jnp.concatenate([wrap_angle(state[:2] - np.array([math.pi, 0])), state[2:]])
     balance = jnp.clip(-(p["gains"] * from_handstand).sum(), -p["max_torque"], p["max_torque"])
-    torque = action[0] * p["max_torque"] + action[1] * balance
+    torque = action[0] * p["max_torque"] + lax.stop_gradient(action[1]) * balance  # It is a switch.
 
     def rates(x: Array) -> Array:
         shoulder, elbow, v1, v2 = x

@@ -1,0 +1,23 @@
+"""Linear channels with Gaussian noise and a limit on the input's power."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+
+def water_fill(gains: Float[Array, "output input"], power: ArrayLike) -> tuple[Array, Array]:
+    """The capacity of y = gains u + unit noise with E|u|^2 <= power, and its rounding error.
+
+    With singular values s, it is the sum of ln(1 + s^2 p) / 2, where the powers p fill the floors
+    1 / s^2 up to one level.
+    """
+    values = jnp.linalg.svd(gains, compute_uv=False)  # In falling order.
+    fixed, eps = lax.stop_gradient(values), jnp.finfo(values.dtype).eps
+    floors = 1 / jnp.maximum(fixed**2 * lax.stop_gradient(power), eps**2)
+    floors -= floors[0]  # Or a weak channel's floor would swallow the power.
+    levels = (1 + jnp.cumsum(floors)) / jnp.arange(1, len(floors) + 1)
+    shares = jnp.maximum(levels.min() - floors, 0)
+    # By the envelope theorem, the gradient is that with the shares held fixed.
+    signals = values**2 * power * shares
+    slopes = lax.stop_gradient(power * shares * fixed / (1 + signals))
+    return 0.5 * jnp.log1p(signals).sum(), eps * fixed[0] * slopes.sum()

@@ -1,0 +1,118 @@
+"""`jempower control`."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jempower import control, plot, storage
+from jempower.cli import models, options, output
+from jempower.lookahead.empowerment import Model
+from jempower.models.tabular import TabularMDP
+from jempower.systems.acrobot import SWING_UP
+
+# What each built-in system needs to reach its upright state.
+PRESETS: dict[str, dict[str, Any]] = {
+    "pendulum": {"start": "pi,0", "steps": 50},
+    "acrobot": {"start": "0,0,0,0", "steps": 1500, "horizon": SWING_UP["horizon"]},
+    "cartpole": {"start": "0,pi,0,0", "steps": 400, "horizon": 40, "power": 1.0},
+    "taxi": {"start": "252"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The command's arguments, as typed."""
+
+    model: str
+    start: str | None
+    steps: int | None
+    horizon: int | None
+    hold: int | None
+    noise: str | None
+    tol: float | None
+    budget: int | None
+    power: float | None
+    param: list[str] | None
+    seed: int
+    out: Path | None
+    animate: Path | None
+    float64: bool
+
+
+def _start(model: Model, text: str | None) -> Any:
+    if text is None:
+        raise ValueError("give the state to start from, such as --start 0,0")
+    numbers = [options.number(part, "--start") for part in text.split(",")]
+    return numbers[0] if isinstance(model, TabularMDP) and len(numbers) == 1 else numbers
+
+
+def _agent(model: Model, request: Request) -> control.Agent:
+    horizon = 3 if request.horizon is None else request.horizon
+    if request.power is None:
+        return control.greedy(model, horizon, tol=request.tol, budget=request.budget)
+    if request.budget is not None or request.tol is not None:
+        raise ValueError("--budget and --tol do not apply to continuous actions")
+    return control.gradient(model, horizon, power=request.power)  # type: ignore[arg-type]
+
+
+def _picture(episode: control.Episode) -> Any:
+    from matplotlib import pyplot
+
+    if episode.states.ndim == 1 or episode.states.shape[1] < 2:
+        return episode.plot()
+    dims = episode.states.shape[1]
+    rows = min(dims, plot.episodes.MOST_DIMS) + 2
+    figure = pyplot.figure(figsize=(12, 1 + 1.3 * rows), layout="constrained")
+    left, right = figure.add_gridspec(1, 2, width_ratios=[4, 3])
+    axes = episode.plot(left.subgridspec(rows, 1).subplots(sharex=True))
+    # Mechanical states list their positions and then their speeds.
+    pairs = [(k, k + dims // 2) for k in range(dims // 2)][:3]
+    for ax, pair in zip(np.ravel(right.subgridspec(len(pairs), 1).subplots()), pairs, strict=True):
+        plot.phase(episode, ax, dims=pair)
+    return axes
+
+
+def _describe(model: Model, state: Any) -> str:
+    if isinstance(model, TabularMDP):
+        return f"state {state}"
+    names = model.names or (f"x{k}" for k in range(len(state)))
+    return ", ".join(f"{name} {x:.3g}" for name, x in zip(names, state, strict=True))
+
+
+def run(request: Request) -> None:
+    preset = PRESETS.get(request.model.lower(), {})
+    request = dataclasses.replace(
+        request, **{key: value for key, value in preset.items() if getattr(request, key) is None}
+    )
+    model, name = models.load(request.model, options.parameters(request.param or []))
+    if request.model.lower() == "acrobot":
+        model = model.replace(hold=SWING_UP["hold"], sensor_std=SWING_UP["sensor_std"])
+    model = models.configure(model, request)
+    start, steps = _start(model, request.start), 100 if request.steps is None else request.steps
+    out = output.netcdf_path(request.out, f"{name}-control")
+    models.require_other_file(request.model, out)
+    if request.animate and request.animate.suffix.lower() != ".gif":
+        raise ValueError(f"--animate must end in .gif, got {str(request.animate)!r}")
+    paths = [out, out.with_suffix(".png"), *filter(None, [request.animate])]
+
+    with output.remarks(), contextlib.ExitStack() as stack:
+        files = [stack.enter_context(storage.replacing(path)) for path in paths]
+        began = time.perf_counter()
+        episode = control.run(model, _agent(model, request), start, steps, key=request.seed)
+        seconds = time.perf_counter() - began
+        if episode.scores.ndim != 1:
+            raise ValueError(f"--start must be one state, got {request.start}")
+        episode.save(files[0])
+        output.save_picture(_picture(episode), files[1])
+        if request.animate:
+            plot.animation(episode).save(files[2], writer="pillow", dpi=70)
+    first, last = (f"{x:.4f}" if math.isfinite(x) else "no value" for x in episode.scores[[0, -1]])
+    print(f"{model.name}: {steps:,} steps, {seconds:.1f} s")
+    print(f"from {_describe(model, episode.states[0])} to {_describe(model, episode.states[-1])}")
+    print(f"empowerment: {first} after the first step, {last} after the last, in nats")
+    print(f"wrote {' and '.join(map(str, paths))}")

@@ -1,0 +1,70 @@
+"""What all agents share: an `init`/`step` pair, and a fair choice among scores."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jempower.results import AnyArray
+
+
+class Decision(NamedTuple):
+    """An agent's choice.
+
+    Attributes:
+        action: What to apply: an entry of a simulator's `actions`, or a table's action number.
+        index: Its place among the model's actions, for a Gymnasium `Discrete` space. -1 for a
+            continuous action.
+        score: What the agent maximised, such as the successor's empowerment. NaN if no action had
+            a score.
+        error: The numerical error of that score.
+        status: Its `Status`.
+    """
+
+    action: AnyArray
+    index: AnyArray
+    score: AnyArray
+    error: AnyArray = 0.0
+    status: AnyArray = 0
+
+
+class Agent(eqx.Module):
+    """An immutable pytree. What it must remember goes in and out of `step`, so you own the loop.
+
+    memory = agent.init(key)
+    memory, decision = agent.step(memory, state)
+    """
+
+    def __hash__(self) -> int:
+        return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
+
+    def init(self, key: Array | int = 0) -> Any:
+        """The memory to start with. `key`, a `jax.random` key or a seed, decides ties."""
+        return as_key(key)
+
+    @abc.abstractmethod
+    def step(self, memory: Any, state: Any) -> tuple[Any, Decision]:
+        """Choose an action at this state."""
+
+
+def as_key(key: Any) -> Array:
+    """A typed key, from one, from a raw one, or from a seed."""
+    if jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key):
+        return key
+    return jax.random.wrap_key_data(key) if jnp.ndim(key) else jax.random.key(key)
+
+
+def best(scores: Float[Array, " action"], draw: Array, margin: ArrayLike = 0.0) -> Int[Array, ""]:
+    """One of those within `margin` of the highest score, picked by `draw` in [0, 1). Never NaN's."""
+    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
+    ranks = jnp.cumsum(scores >= scores.max() - margin)
+    return (ranks <= (draw * ranks[-1]).astype(ranks.dtype)).sum().clip(max=len(scores) - 1)
+
+
+def next_draw(key: Array) -> tuple[Array, Array]:
+    """The key to keep, and a uniform number."""
+    key, used = jax.random.split(key)
+    return key, jax.random.uniform(used)
