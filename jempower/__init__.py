@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from jempower import control as control
+    from jempower import exploration as exploration
     from jempower import gp as gp
     from jempower import plot as plot
     from jempower import systems as systems
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from jempower.results import Result as Result
     from jempower.results import Status as Status
 
-_SUBPACKAGES = ("control", "gp", "plot", "systems")
+_SUBPACKAGES = ("control", "exploration", "gp", "plot", "systems")
 _HOMES = {
     "AccuracyWarning": "results",
     "EmpowermentMap": "maps.result",

@@ -9,17 +9,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import Dataset, DataTree
 
 
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike) -> Iterator[Path]:
-    """A scratch file that takes the place of `path` if the block ends without an error."""
+def require_writable(path: str | os.PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it exists and is not an ordinary file")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"cannot write {path}: the folder {target.parent} is read-only")
+    return target
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike) -> Iterator[Path]:
+    """A scratch file that takes the place of `path` if the block ends without an error."""
+    target = require_writable(path)
     with tempfile.TemporaryDirectory(prefix=".jempower-", dir=target.parent) as folder:
         scratch = Path(folder, target.name)
         yield scratch
@@ -30,7 +37,7 @@ def replacing(path: str | os.PathLike) -> Iterator[Path]:
         scratch.replace(target)
 
 
-def save(data: "Dataset", path: str | os.PathLike) -> None:
+def save(data: "Dataset | DataTree", path: str | os.PathLike) -> None:
     with replacing(path) as scratch:
         # Made in memory, since HDF5 can crash the process when a write to disk fails.
         scratch.write_bytes(data.to_netcdf(engine="h5netcdf"))

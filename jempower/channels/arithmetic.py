@@ -62,6 +62,16 @@ def at_least(x: Array, least: ArrayLike) -> Array:
     return jnp.where(x > least, x, least)
 
 
+def greatest(x: Float[Array, " entry"]) -> Float[Array, ""]:
+    """x.max() where none is NaN. Compared as integers, a CPU takes many entries at once."""
+
+    def flip(bits: Array) -> Array:
+        return bits ^ ((bits >> (8 * bits.itemsize - 1)) & jnp.iinfo(bits.dtype).max)
+
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.itemsize}")
+    return lax.bitcast_convert_type(flip(flip(bits).max()), x.dtype)
+
+
 def safe_log(x: Array) -> Array:
     """log(x), but finite at 0, in value and in gradient."""
     return jnp.log(at_least(x, jnp.finfo(x.dtype).tiny ** 0.9))

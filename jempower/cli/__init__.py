@@ -16,7 +16,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 ModelName = Annotated[
     str,
     Argument(
-        help="pendulum, acrobot, cartpole, taxi, box, MODEL.nc, MAZE.txt, gym:ID or FILE.py:NAME."
+        help="pendulum, acrobot, cartpole, taxi, box, chain, MODEL.nc, MAZE.txt, gym:ID or FILE.py:NAME."
     ),
 ]
 Hold = Annotated[int | None, Option(help="Steps for which each action is repeated.")]
@@ -179,6 +179,41 @@ def control(
 ) -> None:
     """Control a system by empowerment alone, and write its trajectory and a picture."""
     _run("controlling", locals())
+
+
+@app.command()
+def explore(
+    model: ModelName,
+    explorer: Annotated[
+        str | None,
+        Option(
+            metavar="NAME,...",
+            help="For a table: random, rdia, rdia-probability, rdia-kl, planner, empowered. For a "
+            "simulator: optimistic; for the pendulum also rmax.",
+        ),
+    ] = None,
+    steps: Annotated[
+        str | None, Option(metavar="N", help="For each seed, such as 5000 or 1e7.")
+    ] = None,
+    seeds: Annotated[int | None, Option(help="The number of runs of each explorer.")] = None,
+    start: Annotated[str | None, Option(metavar="X[,X...]", help="The first state.")] = None,
+    episode_steps: Annotated[
+        int | None, Option(help="The steps after which it is put back at the start.")
+    ] = None,
+    horizon: Annotated[int | None, Option(help="Of an explorer's empowerment.")] = None,
+    hold: Hold = None,
+    noise: Noise = None,
+    param: Param = None,
+    seed: Seed = 0,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The NetCDF file. Default: MODEL-exploration.nc.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="The picture. Default: a PNG beside --out.")
+    ] = None,
+) -> None:
+    """Compare explorers, and write their learning curves and the states that they visited."""
+    _run("exploring", locals())
 
 
 def _run(module: str, arguments: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from jempower.systems.acrobot import SWING_UP
 # What each built-in system needs to reach its upright state.
 PRESETS: dict[str, dict[str, Any]] = {
     "pendulum": {"start": "pi,0", "steps": 50},
-    "acrobot": {"start": "0,0,0,0", "steps": 1500, "horizon": SWING_UP["horizon"]},
+    "acrobot": {"start": "0,0,0,0", "steps": 1500, "horizon": 4},
     "cartpole": {"start": "0,pi,0,0", "steps": 400, "horizon": 40, "power": 1.0},
     "taxi": {"start": "252"},
 }
@@ -42,13 +42,6 @@ class Request:
     out: Path | None
     animate: Path | None
     float64: bool
-
-
-def _start(model: Model, text: str | None) -> Any:
-    if text is None:
-        raise ValueError("give the state to start from, such as --start 0,0")
-    numbers = [options.number(part, "--start") for part in text.split(",")]
-    return numbers[0] if isinstance(model, TabularMDP) and len(numbers) == 1 else numbers
 
 
 def _agent(model: Model, request: Request) -> control.Agent:
@@ -85,15 +78,16 @@ def _describe(model: Model, state: Any) -> str:
 
 
 def run(request: Request) -> None:
-    preset = PRESETS.get(request.model.lower(), {})
-    request = dataclasses.replace(
-        request, **{key: value for key, value in preset.items() if getattr(request, key) is None}
+    request = options.with_defaults(request, PRESETS.get(request.model.lower(), {}))
+    params = options.parameters(request.param or [])
+    model, name = models.load(
+        request.model, SWING_UP | params if request.model.lower() == "acrobot" else params
     )
-    model, name = models.load(request.model, options.parameters(request.param or []))
-    if request.model.lower() == "acrobot":
-        model = model.replace(hold=SWING_UP["hold"], sensor_std=SWING_UP["sensor_std"])
     model = models.configure(model, request)
-    start, steps = _start(model, request.start), 100 if request.steps is None else request.steps
+    start, steps = (
+        options.state(model, request.start),
+        100 if request.steps is None else request.steps,
+    )
     out = output.netcdf_path(request.out, f"{name}-control")
     models.require_other_file(request.model, out)
     if request.animate and request.animate.suffix.lower() != ".gif":
@@ -105,8 +99,6 @@ def run(request: Request) -> None:
         began = time.perf_counter()
         episode = control.run(model, _agent(model, request), start, steps, key=request.seed)
         seconds = time.perf_counter() - began
-        if episode.scores.ndim != 1:
-            raise ValueError(f"--start must be one state, got {request.start}")
         episode.save(files[0])
         output.save_picture(_picture(episode), files[1])
         if request.animate:

@@ -20,6 +20,7 @@ BUILT_IN: dict[str, Callable[..., Model]] = {
     "pendulum": systems.pendulum,
     "acrobot": systems.acrobot,
     "cartpole": systems.cartpole,
+    "chain": systems.chain,
     "taxi": systems.taxi,
     "box": systems.box_world,
 }

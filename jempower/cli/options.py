@@ -1,5 +1,6 @@
 """From the command's option strings to numbers and grids."""
 
+import dataclasses
 import math
 import re
 from typing import Any
@@ -49,6 +50,22 @@ def parameters(texts: list[str]) -> dict[str, float | bool]:
 def names(text: str) -> list[str]:
     """A list separated by commas."""
     return list(filter(None, map(str.strip, text.split(","))))
+
+
+def state(model: Any, text: str | None) -> Any:
+    """--start as a simulator's vector or a table's number."""
+    if text is None:
+        raise ValueError("give the state to start from, such as --start 0,0")
+    numbers = [number(part, "--start") for part in text.split(",")]
+    if not model.state_ndim and len(numbers) > 1:
+        raise ValueError(f"--start must be the number of one state, got {text}")
+    return numbers if model.state_ndim else numbers[0]
+
+
+def with_defaults(request: Any, defaults: dict[str, Any]) -> Any:
+    """The request with these values for the options that were not given."""
+    missing = {key: value for key, value in defaults.items() if getattr(request, key) is None}
+    return dataclasses.replace(request, **missing)
 
 
 def noise(text: str) -> float | list[float]:

@@ -30,4 +30,4 @@ def remarks() -> Iterator[None]:
 
 
 def save_picture(axes: Any, path: Path) -> None:
-    np.ravel(axes)[0].figure.savefig(path, dpi=130)
+    np.ravel(axes)[0].figure.figure.savefig(path, dpi=130)

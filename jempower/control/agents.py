@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jempower.channels.arithmetic import at_least, greatest
 from jempower.results import AnyArray
 
 
@@ -59,9 +61,17 @@ def as_key(key: Any) -> Array:
 
 def best(scores: Float[Array, " action"], draw: Array, margin: ArrayLike = 0.0) -> Int[Array, ""]:
     """One of those within `margin` of the highest score, picked by `draw` in [0, 1). Never NaN's."""
-    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
-    ranks = jnp.cumsum(scores >= scores.max() - margin)
-    return (ranks <= (draw * ranks[-1]).astype(ranks.dtype)).sum().clip(max=len(scores) - 1)
+    scores = at_least(scores, -jnp.inf)
+    tied = (scores >= greatest(scores) - margin).astype(jnp.int32)
+    wanted = jnp.minimum((draw * tied.sum()).astype(jnp.int32), tied.sum(dtype=jnp.int32) - 1)
+
+    # A scalar loop, since a running sum costs a CPU far more.
+    def skip(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, left = carry
+        return index + 1, left - lax.dynamic_index_in_dim(tied, index, keepdims=False)
+
+    end = lax.while_loop(lambda carry: carry[1] >= 0, skip, (jnp.uint32(0), wanted))[0]
+    return end.astype(jnp.int32) - 1
 
 
 def next_draw(key: Array) -> tuple[Array, Array]:

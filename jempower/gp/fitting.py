@@ -10,7 +10,6 @@ from jempower.gp import transitions
 from jempower.gp.dynamics import Dynamics
 from jempower.gp.excitation import require_excitation
 from jempower.gp.model import LearnedModel, Recipe, learn
-from jempower.gp.posterior import MAX_CENTRES
 from jempower.gp.transitions import Transitions
 from jempower.models.simulator import Simulator, as_periods
 from jempower.results import warn_once
@@ -85,10 +84,7 @@ def fit(
     dims, controls = data.states.shape[1], data.actions.shape[1]
     if noise not in ("measurement", "process"):
         raise ValueError(f"noise must be 'measurement' or 'process', got {noise!r}")
-    if checks.whole_number(max_centres, "max_centres") > MAX_CENTRES:
-        raise checks.TooLargeError(
-            f"max_centres can be at most {MAX_CENTRES:,}, got {max_centres:,}"
-        )
+    recipe = Recipe.of(noise == "process", max_centres, limits is None)
     if taken := {"params", "process_std"} & set(options):
         raise TypeError(f"fit finds {min(taken)} itself")
     periods = as_periods(periods, "periods") or (None,) * dims
@@ -108,7 +104,6 @@ def fit(
         bounds = transitions.find_limits(data, periods)
     else:
         bounds = transitions.given_limits(limits, data, periods)
-    recipe = Recipe(noise == "process", max_centres, limits is None)
     names = tuple(options.get("names") or (f"x{k}" for k in range(dims)))
     parts = learn(data, periods, bounds, recipe, names)
     warn_once(parts["report"].remarks())

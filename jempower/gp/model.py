@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jempower import checks
 from jempower.gp import double, transitions
 from jempower.gp.dynamics import Dynamics
-from jempower.gp.posterior import Hyperparameters, Posterior
+from jempower.gp.posterior import MAX_CENTRES, Hyperparameters, Posterior
 from jempower.gp.report import Report
 from jempower.gp.transitions import Transitions
 from jempower.models.functions import Memo
@@ -29,6 +29,12 @@ class Recipe(NamedTuple):
     process_noise: bool
     max_centres: int
     finds_limits: bool
+
+    @classmethod
+    def of(cls, process_noise: bool, max_centres: Any, finds_limits: bool) -> "Recipe":
+        if (most := checks.whole_number(max_centres, "max_centres")) > MAX_CENTRES:
+            raise checks.TooLargeError(f"max_centres can be at most {MAX_CENTRES:,}, got {most:,}")
+        return cls(process_noise, most, finds_limits)
 
 
 class Stored(NamedTuple):
@@ -148,16 +154,17 @@ class LearnedModel(Simulator):
                     f"{name} must have shape [row, {known.shape[1]}], got shape {given.shape}"
                 )
         data = Transitions.of(*map(np.concatenate, zip(old, new, strict=True)))
-        return self._remade(data, search=False)
+        return self.relearned(data, search=False)
 
     def refit(self) -> Self:
         """A model whose hyperparameters and report are those of all its data."""
-        model = self._remade(self.transitions, search=True)
+        model = self.relearned(self.transitions, search=True)
         assert model.report is not None
         warn_once(model.report.remarks())
         return model
 
-    def _remade(self, data: Transitions, search: bool) -> Self:
+    def relearned(self, data: Transitions, search: bool) -> Self:
+        """A model of this data. With `search`, its hyperparameters and report are found anew."""
         old, periods = self.posterior, self._dynamics.periods
         limits = transitions.find_limits(data, periods) if self.recipe.finds_limits else old.limits
         names = self.report.names if self.report else ()

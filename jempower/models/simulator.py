@@ -191,10 +191,13 @@ class Simulator(eqx.Module):
         names, units = self.names or [f"x{k}" for k in range(dims)], self.units or [""] * dims
         return tuple(f"{n} ({unit})" if unit else n for n, unit in zip(names, units, strict=True))
 
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {"step": self.dynamics} | {k: v for k, v in vars(self).items() if k not in _DERIVED}
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
-        options = {k: v for k, v in vars(self).items() if k not in _DERIVED}
-        return type(self)(**{"step": self.dynamics, **options, **changes})
+        return type(self)(**self.options() | changes)
 
     def for_kernels(self, dims: int) -> Self:
         """A copy to compile for, in the working precision.

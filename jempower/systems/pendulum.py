@@ -21,6 +21,12 @@ def _step(state: Array, torque: Array, p: dict[str, Array]) -> Array:
     return jnp.stack([wrap_angle(angle), jnp.clip(speed, -p["max_speed"], p["max_speed"])])
 
 
+def swing_up_cost(state: Array) -> Array:
+    """A goal for the methods that need one: 0 within 0.1 rad of upright, and else quadratic."""
+    angle, speed = wrap_angle(state[0]), state[1]
+    return jnp.where(jnp.abs(angle) < 0.1, 0, angle**2 + 0.1 * speed**2)
+
+
 def pendulum(
     *,
     sensor_std: ArrayLike | Sequence[float] = 0.1,
