@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jempower.maps.workers import thread_count
 
@@ -29,3 +30,8 @@ def machine():
         f"{jax.devices()[0].device_kind} ({platform.machine()}), {thread_count()} threads, "
         f"Python {platform.python_version()}, jax {jax.__version__}"
     )
+
+
+def balanced_from(up):
+    """The step from which `up` holds to the end, along its last axis."""
+    return (~up * (1 + np.arange(up.shape[-1]))).max(-1)

@@ -39,13 +39,13 @@ def baseline_chunk(model, states, keys, horizon):
     return jax.lax.map(one, (states, keys))
 
 
-def baseline(model, states, horizon):
+def baseline(model, states, horizon, chunk=BASELINE_CHUNK):
     keys, values = jax.random.split(jax.random.key(0), len(states)), np.empty(len(states))
 
     def work(start, stop):
         values[start:stop] = baseline_chunk(model, states[start:stop], keys[start:stop], horizon)
 
-    run_chunks(work, len(states), BASELINE_CHUNK)
+    run_chunks(work, len(states), chunk)
     return values
 
 

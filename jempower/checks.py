@@ -23,6 +23,16 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def under_jit() -> bool:
+    """Whether a function is being traced, so that even work on constants is staged."""
+    return is_traced(_zero())
+
+
+@jax.jit
+def _zero() -> int:
+    return 0
+
+
 def working_dtype() -> np.dtype:
     """float32, or float64 where the user has enabled it."""
     return jax.dtypes.canonicalize_dtype(np.float64)

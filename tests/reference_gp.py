@@ -15,8 +15,7 @@ class Exact:
         states, actions, after = model.transitions
         self.inputs, self.parts = np.hstack([states, actions]), []
         changes = self.wrap(after - states)
-        for k, (low, high) in enumerate(self.limits):
-            free = (after[:, k] > low) & (after[:, k] < high)
+        for k, free in enumerate(model.transitions.free(self.limits.T).T):
             x = self.inputs[free]
             factor = linalg.cholesky(
                 self.kernel(k, x, x) + self.hyper.noise[k] ** 2 * np.eye(len(x)), lower=True

@@ -22,7 +22,7 @@ def test_examples_run_and_converge(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target
+        path = page.parent / target if target else page
         assert path.is_file()
         if heading:
             assert f"# {heading.replace('-', ' ')}\n" in path.read_text().lower().replace("-", " ")

@@ -54,7 +54,7 @@ def test_tree_matches_a_loop_and_simulates_each_prefix_once():
             state = np.sin(state) + action
         assert leaf == pytest.approx(state, abs=1e-5)
     jax.effects_barrier()
-    assert len(calls) == 2 * (3 + 9 + 27 + 3 * 4)  # Four more paths measure the rounding.
+    assert len(calls) == 2 * (3 + 9 + 27 + 3 * 6)  # Six more paths measure the rounding.
 
 
 @pytest.mark.parametrize("std", [0.1, 0.7, 2.0, 50.0])

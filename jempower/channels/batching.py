@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jempower import checks
+
 # Hints stay within blocks this long. Maps are cut into chunks between blocks, so that their values
 # do not depend on the number of cores.
 BLOCK = 32
@@ -44,6 +46,16 @@ def _one_core_options() -> dict[str, Any]:
 def _jitted(function: Callable, small: bool, static: tuple[str, ...]) -> Callable:
     options = _one_core_options() if small and jax.default_backend() == "cpu" else None
     return jax.jit(function, static_argnames=static, compiler_options=options)
+
+
+def on_one_core(function: Callable, *static: str) -> Callable:
+    """`function` under jit, as a small kernel unless it is called inside another."""
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        outermost = not checks.is_traced(arguments) and not checks.under_jit()
+        return _jitted(function, outermost, static)(*arguments, **options)
+
+    return run
 
 
 def call(function: Callable, entries: int, batch: int, *arguments: Any, **static: Any) -> Any:

@@ -20,9 +20,8 @@ from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
 from jempower.results import Result, Status
 
-# On a lattice finer than this, in deviations, the gradient no longer aliases. A plan's lattice is
-# made so many times finer to get there.
-GRADIENT_SPACING, FINER = 0.8, 1.5
+# On a lattice finer than this, in deviations, the gradient no longer aliases.
+GRADIENT_SPACING = 0.8
 
 
 def _slopes(plan: Plan, operand: tuple) -> tuple:
@@ -49,7 +48,8 @@ def _gradient(
     for plan in ladder:
         fine = jnp.array(True)
         if plan.lattice:
-            finer = tuple(8 * math.ceil(FINER * n / 8) for n in plan.lattice)
+            # The added points also reach further into the tails.
+            finer = tuple(8 * math.ceil((1.25 * n + 12) / 8) for n in plan.lattice)
             fine = (lengths <= GRADIENT_SPACING * jnp.array(finer)).all() | (plan == ladder[-1])
             plan = dataclasses.replace(plan, lattice=finer)
         kernel = functools.partial(_slopes, plan)

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import __version__, checks, storage
+from jempower.channels.batching import on_one_core
 from jempower.control.agents import Agent, as_key
 from jempower.lookahead.empowerment import Model, require_model
 from jempower.maps.workers import run_chunks
@@ -115,7 +116,6 @@ def _begin(agent: Agent, state: Array, key: Array, number: Array) -> tuple:
     return agent.init(own), state, world
 
 
-@functools.partial(jax.jit, static_argnames="lockstep")
 def _stretch(world: Model, agent: Agent, carry: tuple, steps: Array, lockstep: bool) -> tuple:
     """Up to `STRETCH` steps. Their number is traced, so that one kernel serves every length."""
     advance = jax.jit(functools.partial(_advance, world, agent))
@@ -142,7 +142,7 @@ def _on_host(
         carry, parts = begin(agent, starts[numbers], key, numbers), []
         for done in range(0, steps, STRETCH):
             count = min(STRETCH, steps - done)
-            carry, record = _stretch(world, agent, carry, count, lockstep)
+            carry, record = on_one_core(_stretch, "lockstep")(world, agent, carry, count, lockstep)
             parts.append([np.asarray(x)[:count] for x in record])
             report(count / steps * (stop - first))
         whole = map(np.concatenate, zip(*parts, strict=True))
@@ -191,7 +191,7 @@ def run(
         (world, agent),
         is_leaf=lambda x: isinstance(x, Simulator),
     )
-    if traced := checks.is_traced(ready, starts, key, jnp.zeros(())):
+    if traced := checks.is_traced(ready, starts, key) or checks.under_jit():
 
         def one(start: tuple) -> tuple:
             carry = _begin(ready[1], start[0], key, start[1])
@@ -209,7 +209,8 @@ def run(
         codes, counts = np.unique(episode.status, return_counts=True)
         warn_once(
             [
-                f"{count:,} of {episode.status.size:,} decisions had a doubtful score: {code.message}"
+                f"{count:,} of {episode.status.size:,} decisions had a doubtful score: "
+                f"{code.message}"
                 for code, count in zip(map(Status, codes), counts, strict=True)
                 if code not in (Status.CONVERGED, Status.LOWER_BOUND)
             ]

@@ -1,7 +1,6 @@
 """Control without rewards: take the action whose successor has the highest empowerment."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,8 @@ from jempower.models.tabular import TabularMDP
 from jempower.results import AnyArray, Result, Status
 
 # Scores this close, as a share of `tol`, are tied: rounding alone can part them.
-TIE = 0.01
+TIE = 1e-3
+DEFAULT_TOL = 0.01
 
 
 class TabularGreedy(Agent):
@@ -65,7 +65,7 @@ def successor_values(
 ) -> Result:
     """Each action's successor's empowerment, averaged over the process noise.
 
-    All are solved roughly, and then to `tol` only if they might be the best and have a rival.
+    All are solved roughly, and then to `tol` only if another might beat the best by that much.
     `score` ranks them otherwise than by value; it must move no more than the value does.
     """
     model, count = lookahead.model, lookahead.model.num_actions
@@ -93,9 +93,11 @@ def successor_values(
     solved = _each(traced.roughly, mixtures)
     rough = averaged(solved)
     scores = rough.value if score is None else score(rough)
-    rivals = ~(scores + rough.error < jnp.nanmax(scores - rough.error))
-    unsure = (rivals.sum() > 1) | (solved.status != Status.CONVERGED).reshape(count, -1).any(1)
-    again = (rivals & unsure).repeat(len(weights))
+    near = ~(scores + rough.error < jnp.nanmax(scores))
+    others = jnp.arange(count) != jnp.nanargmax(scores)
+    rivalled = (others & (scores + rough.error > jnp.nanmax(scores) + lookahead.tol)).any()
+    failed = (solved.status != Status.CONVERGED).reshape(count, -1).any(1)
+    again = (near & (rivalled | failed.any(where=near))).repeat(len(weights))
     return averaged(
         _each(lambda one: batching.only_if(one[0], solve, *one[1:]), (again, mixtures, solved))
     )
@@ -106,7 +108,7 @@ class Greedy(Agent):
 
     model: Simulator
     horizon: int = eqx.field(static=True)
-    tol: float | None = eqx.field(static=True)
+    tol: float = eqx.field(static=True)
     plan: Plan | None = eqx.field(static=True)
     budget: int | None = eqx.field(static=True)
 
@@ -115,17 +117,21 @@ class Greedy(Agent):
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
         state = one_state(self.model, state).astype(checks.working_dtype())
         settings = self.horizon, self.tol, self.plan, self.budget
-        return _decide(self.model.for_kernels(len(state)), memory, state, settings)
+        return batching.on_one_core(_decide, "settings")(
+            self.model.for_kernels(len(state)), memory, state, settings
+        )
 
 
-@functools.partial(jax.jit, static_argnames="settings")
 def _decide(model: Simulator, key: Array, state: Array, settings: tuple) -> tuple[Array, Decision]:
     lookahead = ContinuousLookahead(model, len(state), *settings)
     key, draw = next_draw(key)
     found = lax.stop_gradient(successor_values(lookahead, lax.stop_gradient(state)))
     index = best(found.value, draw, TIE * lookahead.tol)
+    # From a sound state, a successor can be invalid only because the step diverged.
+    diverged = (found.status[index] == Status.INVALID_INPUT) & jnp.isfinite(state).all()
+    status = jnp.where(diverged, Status.DIVERGED, found.status[index]).astype(jnp.int8)
     return key, Decision(
-        model.actions[index], index, found.value[index], found.error[index], found.status[index]
+        model.actions[index], index, found.value[index], found.error[index], status
     )
 
 
@@ -140,8 +146,9 @@ def greedy(
     """An agent that takes the action whose successor has the highest expected empowerment.
 
     The successor is one step away, whatever the model's `hold`. Ties go by the agent's key. A
-    table is mapped once, here. The options are those of `empowerment`. The choice is right to
-    within `tol`, but a simulator's successor that has no close rival is solved only to 0.03.
+    table is mapped once, here. The options are those of `empowerment`, but for a simulator `tol`
+    is how far the chosen successor may be from the best, 0.01 by default. One without a close
+    rival is solved only to 0.03.
     """
     require_model(model)
     horizon = checks.whole_number(horizon, "horizon")
@@ -153,7 +160,7 @@ def greedy(
             x.reshape(-1, model.num_actions) for x in (table @ found.value, statuses)
         )
         return TabularGreedy(model, scores, statuses, 2 * np.nanmax(found.error))
-    tol = None if tol is None else float(checks.tolerance(tol, 0))
-    if model.dims:  # Wrong options are refused now.
-        ContinuousLookahead(model, model.dims, horizon, tol, plan, budget)
+    tol = float(checks.tolerance(tol, DEFAULT_TOL))
+    if model.dims:  # Wrong options are refused now, and each step has less to do.
+        model = ContinuousLookahead(model, model.dims, horizon, tol, plan, budget).model
     return Greedy(model, horizon, tol, plan, budget)

@@ -125,7 +125,7 @@ class LearnedModel(Simulator):
         object.__setattr__(model, "log", None)
         object.__setattr__(model, "report", None)
         if self.terminal is None and self.sensor is None:  # No code of the user's can have changed.
-            object.__setattr__(model, "_codes", Memo({(dims, checks.working_dtype()): ""}))
+            object.__setattr__(model, "_codes", Memo({(dims, checks.working_dtype()): "learned"}))
         return Simulator.for_kernels(model, dims)
 
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:

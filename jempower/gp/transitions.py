@@ -62,7 +62,7 @@ class Transitions(NamedTuple):
         after = self.next_states
         # Noisy measurements of a state at its limit scatter as far inside it as outside.
         beyond = np.maximum(limits[0] - after, after - limits[1]).max(0)
-        margin = np.clip(beyond, 0, 0.05 * np.ptp(after, axis=0))
+        margin = np.clip(3 * beyond, 0, 0.05 * np.ptp(after, axis=0))
         return (after > limits[0] + margin) & (after < limits[1] - margin)
 
     def scales(self, periods: Periods) -> np.ndarray:

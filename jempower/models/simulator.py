@@ -57,6 +57,19 @@ def _process_std(values: Any) -> AnyArray:
     return std if std.any() else None
 
 
+def _state_sizes(model: "Simulator") -> dict[str, int]:
+    options = {key: getattr(model, key) for key in ("periods", "names", "units", "region")}
+    if model.sensor is None and model.sensor_std.ndim:
+        options["sensor_std"] = model.sensor_std
+    if np.ndim(model.process_std):
+        options["process_std"] = model.process_std
+    return {key: len(value) for key, value in options.items() if value is not None}
+
+
+def _is_ready(model: "Simulator") -> bool:
+    return bool(model.code) and model.sensor_std.dtype == checks.working_dtype()
+
+
 class Simulator(eqx.Module):
     """A system with continuous states, seen through Gaussian noise. An immutable pytree.
 
@@ -147,7 +160,7 @@ class Simulator(eqx.Module):
         self.region = _region(region)
         self.name, self.code, self._codes = name, "", Memo()
 
-        sizes = self._state_sizes()
+        sizes = _state_sizes(self)
         if len(set(sizes.values())) > 1:
             lengths = ", ".join(f"{key} has {size}" for key, size in sizes.items())
             raise ValueError(f"expected one entry for each dimension of the state, but {lengths}")
@@ -160,18 +173,10 @@ class Simulator(eqx.Module):
     def __hash__(self) -> int:
         return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
 
-    def _state_sizes(self) -> dict[str, int]:
-        options = {key: getattr(self, key) for key in ("periods", "names", "units", "region")}
-        if self.sensor is None and self.sensor_std.ndim:
-            options["sensor_std"] = self.sensor_std
-        if np.ndim(self.process_std):
-            options["process_std"] = self.process_std
-        return {key: len(value) for key, value in options.items() if value is not None}
-
     @property
     def dims(self) -> int | None:
         """The length of a state, if any option shows it."""
-        return next(iter(self._state_sizes().values()), None)
+        return next(iter(_state_sizes(self).values()), None)
 
     @property
     def num_actions(self) -> int:
@@ -214,7 +219,7 @@ class Simulator(eqx.Module):
                 model.observe(state),
             )
 
-        if self.code and checks.is_traced(self):  # It is one already, inside its kernel.
+        if _is_ready(self):
             return self
         model, dtype = checks.in_working_precision(self), checks.working_dtype()
         if (dims, dtype) not in self._codes:

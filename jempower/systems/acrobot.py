@@ -19,7 +19,7 @@ from jempower.systems.mechanics import TURN, lqr_gains, runge_kutta, sin, wrap_a
 ACTIONS = ((-1.0, 0.0), (1.0, 0.0), (0.0, 1.0))
 MAX_SPEEDS = (4 * math.pi, 9 * math.pi)
 # With these, and a horizon of 4, the greedy controller reaches the handstand.
-SWING_UP: dict[str, Any] = {"hold": 2, "absolute": True, "sensor_std": (1.0, 0.2, 2.6, 0.2)}
+SWING_UP: dict[str, Any] = {"hold": 2, "lower_link": True, "sensor_std": 0.2}
 
 
 def _coefficients(p: dict[str, Any]) -> tuple[Any, ...]:
@@ -67,16 +67,15 @@ def _step(state: Array, action: Array, p: dict[str, Array]) -> Array:
     return jnp.concatenate([wrap_angle(after[:2]), jnp.clip(after[2:], -limit, limit)])
 
 
-def _links(state: Array) -> Array:
-    """Both links' angles and speeds, measured from the vertical."""
-    return jnp.stack([state[0], state[0] + state[1], state[2], state[2] + state[3]])
+def _lower_link(state: Array) -> Array:
+    return jnp.stack([state[0] + state[1], state[2] + state[3]])
 
 
 def acrobot(
     *,
     sensor_std: ArrayLike | Sequence[float] = 0.6,
     hold: int = 4,
-    absolute: bool = False,
+    lower_link: bool = False,
     mass1: ArrayLike = 1.0,
     mass2: ArrayLike = 1.0,
     length1: ArrayLike = 1.0,
@@ -95,7 +94,7 @@ def acrobot(
     torque limit and recomputed at every step. Link 1 is the upper one. `centre1` and `centre2` run
     from each link's joint to its centre of mass, and the inertias are about those centres.
 
-    With `absolute`, the sensor reads the lower link from the vertical, not from the upper link.
+    With `lower_link`, the sensor reads only that link's angle from the vertical, and its speed.
 
     The gains in `params["gains"]` follow from the other parameters here, so vary or differentiate
     those through this function.
@@ -120,8 +119,8 @@ def acrobot(
         periods=(TURN, TURN, None, None),
         params={**params, "gains": _balance_gains(params)},
         hold=hold,
-        sensor=_links if absolute else None,
-        sensor_periods=(TURN, TURN, None, None) if absolute else None,
+        sensor=_lower_link if lower_link else None,
+        sensor_periods=(TURN, None) if lower_link else None,
         names=("shoulder", "elbow", "shoulder_speed", "elbow_speed"),
         units=("rad", "rad", "rad/s", "rad/s"),
         region=((-math.pi, math.pi), (-math.pi, math.pi), 0, 0),
