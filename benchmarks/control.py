@@ -57,8 +57,8 @@ def decision():
     rounds = [[median_seconds(ours), timed(one_call)[1], timed(all_cores)[1]] for _ in range(3)]
     fast, *slow = np.median(rounds, 0) / len(states) * 1e3
     print(
-        f"a decision: cold {cold:.0f} s, warm {fast:.2f} ms; the baseline {slow[0]:.0f} ms in one call, "
-        f"{slow[1]:.0f} ms on all cores; ratio {min(slow) / fast:.0f}"
+        f"a decision: cold {cold:.0f} s, warm {fast:.2f} ms; the baseline {slow[0]:.0f} ms "
+        f"in one call, {slow[1]:.0f} ms on all cores; ratio {min(slow) / fast:.0f}"
     )
 
 
@@ -95,7 +95,8 @@ def pruning():
         result, seconds = run(), timed(run)[1]
         loss = f", worst loss {(1 - result.value / whole).max():.2%}" * (horizon == 5)
         print(
-            f"horizon {horizon}: {seconds / len(states) * 1e3:.0f} ms a state, upright {result.value[0]:.2f}, "
+            f"horizon {horizon}: {seconds / len(states) * 1e3:.0f} ms a state, "
+            f"upright {result.value[0]:.2f}, "
             f"{np.sum(result.status == jem.Status.BUDGET_LIMIT)} of {len(states)} capped{loss}",
             flush=True,
         )
@@ -116,8 +117,10 @@ def pendulum():
         steps = balanced_from((abs(states[..., 0]) < 0.1) & (abs(states[..., 1]) < 0.5))
         level = balanced_from(abs(states[..., 0]) < 0.1)
         print(
-            f"{name}: {steps[0]} steps from hanging ({level[0]} by angle alone); {np.sum(steps[1:] <= 30)} of 100 balanced "
-            f"({np.sum(level[1:] <= 30)}), in a median of {np.median(steps[1:])} ({np.median(level[1:])})",
+            f"{name}: {steps[0]} steps from hanging ({level[0]} by angle alone); "
+            f"{np.sum(steps[1:] <= 30)} of 100 balanced "
+            f"({np.sum(level[1:] <= 30)}), "
+            f"in a median of {np.median(steps[1:])} ({np.median(level[1:])})",
             flush=True,
         )
 
@@ -142,7 +145,8 @@ def acrobot():
     steps = handstands(jem.systems.acrobot(**SWING_UP), 4, range(5000, 5060), 2000)
     for count in 20, len(steps):
         print(
-            f"acrobot: {np.isfinite(steps[:count]).sum()} of {count}, median {np.median(steps[:count])}"
+            f"acrobot: {np.isfinite(steps[:count]).sum()} of {count}, "
+            f"median {np.median(steps[:count])}"
         )
     print(np.sort(steps), flush=True)
 
@@ -158,7 +162,8 @@ def continuous():
         episode = jem.control.run(model, jem.control.gradient(model, horizon), states, steps)
         seconds = balanced_from(abs(episode.states[..., angle]) < 0.1) * model.params["dt"]
         print(
-            f"{model.name}, horizon {horizon}: {seconds[0]:.1f} s from hanging; {np.sum(seconds < 12)} of 20 held",
+            f"{model.name}, horizon {horizon}: {seconds[0]:.1f} s from hanging; "
+            f"{np.sum(seconds < 12)} of 20 held",
             flush=True,
         )
 
@@ -166,9 +171,7 @@ def continuous():
 def taxi():
     model = jem.systems.taxi()
     starts = np.flatnonzero(np.arange(500) // 4 % 5 < 4)  # The passenger waits.
-    print(
-        "taxi, 100 steps: horizon, share that pick up, share that deliver, share that end at the centre"
-    )
+    print("taxi, 100 steps: horizon; shares that pick up, deliver, end at the centre")
     for horizon in range(1, 7):
         states = jem.control.run(model, jem.control.greedy(model, horizon), starts, 100).states
         aboard = states // 4 % 5 == 4

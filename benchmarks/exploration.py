@@ -64,7 +64,8 @@ def speed():
         ]
         fast, slow = np.median(rounds, 0)
         print(
-            f"{world}: cold {cold:.1f} s; {fast:.3g} steps a second, NumPy {slow:.3g}, ratio {fast / slow:.0f}",
+            f"{world}: cold {cold:.1f} s; {fast:.3g} steps a second, "
+            f"NumPy {slow:.3g}, ratio {fast / slow:.0f}",
             flush=True,
         )
 
@@ -108,7 +109,8 @@ def table2():
                 np.median(result.curves["distance"][range(4), first]),
             )
             print(
-                f"{name} | {goal} | {np.median(steps):.3g}, {steps.min():.3g} to {steps.max():.3g} ({paper}) | {distance:.1f}",
+                f"{name} | {goal} | {np.median(steps):.3g}, "
+                f"{steps.min():.3g} to {steps.max():.3g} ({paper}) | {distance:.1f}",
                 flush=True,
             )
 

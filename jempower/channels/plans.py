@@ -178,7 +178,7 @@ def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     count, dims = mixture.rows, mixture.dims
     rows, ladder = bucket(count, ROW_SIZES), []
     if dims <= 2:
-        for lengths in ((115, 19), (460, 150))[: 2 if mixture.shared else 1]:
+        for lengths in ((107, 18), (460, 150))[: 2 if mixture.shared else 1]:
             shape = tuple(_lattice_shapes(np.array(lengths[:dims]), np.array(tol)).tolist())
             ladder.append(Plan(lattice=shape, rows=int(rows)))
     for aim in (tol / 3,) if ladder and mixture.shared else (tol, tol / 2.5, tol / 6):

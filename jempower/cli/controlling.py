@@ -61,7 +61,8 @@ def _picture(episode: control.Episode) -> Any:
     dims = episode.states.shape[1]
     rows = min(dims, plot.episodes.MOST_DIMS) + 2
     figure = pyplot.figure(figsize=(12, 1 + 1.3 * rows), layout="constrained")
-    left, right = figure.add_gridspec(1, 2, width_ratios=[4, 3])
+    halves = figure.add_gridspec(1, 2, width_ratios=[4, 3])
+    left, right = halves[0], halves[1]
     axes = episode.plot(left.subgridspec(rows, 1).subplots(sharex=True))
     # Mechanical states list their positions and then their speeds.
     pairs = [(k, k + dims // 2) for k in range(dims // 2)][:3]

@@ -30,4 +30,8 @@ def remarks() -> Iterator[None]:
 
 
 def save_picture(axes: Any, path: Path) -> None:
-    np.ravel(axes)[0].figure.figure.savefig(path, dpi=130)
+    from matplotlib import pyplot
+
+    figure = np.ravel(axes)[0].figure.figure
+    figure.savefig(path, dpi=130)
+    pyplot.close(figure)

@@ -60,7 +60,7 @@ def as_key(key: Any) -> Array:
 
 
 def best(scores: Float[Array, " action"], draw: Array, margin: ArrayLike = 0.0) -> Int[Array, ""]:
-    """One of those within `margin` of the highest score, picked by `draw` in [0, 1). Never NaN's."""
+    """One of those within `margin` of the top score, picked by `draw` in [0, 1). NaN is lowest."""
     scores = at_least(scores, -jnp.inf)
     tied = (scores >= greatest(scores) - margin).astype(jnp.int32)
     wanted = jnp.minimum((draw * tied.sum()).astype(jnp.int32), tied.sum(dtype=jnp.int32) - 1)

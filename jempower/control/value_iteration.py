@@ -71,7 +71,7 @@ def _decide(agent: ValueIteration, key: Array, state: Array) -> tuple[Array, Dec
 
 
 @jax.jit
-def _iterate(agent: ValueIteration, states: Array, tol: Array) -> tuple[Array, Array]:
+def _iterate(agent: ValueIteration, states: Array, tol: Array) -> tuple:
     costs, cells = jax.vmap(functools.partial(_successors, agent), out_axes=-1)(states)
     reach = agent.discount / (1 - agent.discount)
 

@@ -1,4 +1,4 @@
-"""Explorers of continuous systems: empowerment on a model learned as it goes, and RMAX on a grid."""
+"""Explorers of continuous systems: empowerment on a model learned online, and RMAX on a grid."""
 
 import functools
 from collections.abc import Callable
@@ -66,7 +66,7 @@ def _decide(model: LearnedModel, key: Array, state: Array, horizon: int) -> tupl
         ContinuousLookahead(model, len(state), horizon, TOL, None, None),
         model.actions,
     )
-    ceiling, first = np.log(lookahead.count), 0.0
+    ceiling, first = np.log(lookahead.count), jnp.zeros(())
     if model.sensor is None:  # What is not known of the step itself counts too.
         doubts = jax.vmap(model.latent_std, (None, 0))(state, actions) / model.sensor_std
         first = 0.5 * jnp.log1p(doubts**2).sum(1)
@@ -118,7 +118,7 @@ class Optimist(Explorer):
         parts = learn(
             data, periods, limits, self.recipe, names, fewest_centres=self.recipe.max_centres
         )
-        options = like.options() | {"step": Dynamics(periods), "periods": periods}
+        options: dict[str, Any] = like.options() | {"step": Dynamics(periods), "periods": periods}
         return LearnedModel(**options | parts, recipe=self.recipe)
 
     def _learn(self, memory: Experience, transition: tuple) -> Experience:

@@ -89,7 +89,7 @@ class Counts(NamedTuple):
         return sums[1] / total, sums[2] / total
 
     def moves(self, values: Float[Array, " state"], leaving: bool = False) -> Float[Array, " pair"]:
-        """Each pair's mean change of `values`; or with `leaving`, its chance to change the state."""
+        """Each pair's mean change of `values`; or with `leaving`, its chance to move at all."""
         actions = len(self.totals) // len(values)
 
         def add(index: Array, sums: Array) -> Array:

@@ -29,7 +29,7 @@ def _growth(n: Array) -> Array:
 
 
 def entropy_step(total: Array, same: Array, entropy: Array) -> Array:
-    """How the entropy moves, with `total` earlier observations, of which `same` had this outcome."""
+    """How the entropy moves, after `total` observations, of which `same` had this outcome."""
     c, k = _floats(total, same)
     return jnp.where(total == same, 0, (_growth(c) - _growth(k) - entropy) / (c + 1))
 

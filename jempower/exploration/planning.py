@@ -50,7 +50,7 @@ class Planner(TabularExplorer):
     __hash__ = Agent.__hash__
 
     def _score(self, reward: Array, leaving: Array, future: Array) -> Array:
-        """Of repeating an action until it leaves the state. `future` sums over the ways to leave."""
+        """Of repeating an action until it leaves the state. `future` sums over the exits."""
         moving = jnp.clip(
             (reward - 1 + future) / jnp.maximum(leaving, 1e-9), 1 - STAYING, STAYING - 1
         )
@@ -215,8 +215,8 @@ def empowered(
 ) -> TabularExplorer:
     """An explorer that plans toward the empowerment of its learned, corrected model.
 
-    It is optimistic: a pair that was tried n times scores its state's empowerment, plus the greatest
-    possible one over sqrt(n + 1). So it explores first, and settles where it has control.
+    It is optimistic: a pair that was tried n times scores its state's empowerment, plus the
+    greatest possible one over sqrt(n + 1). So it explores first, and settles where it has control.
 
     Args:
         horizon: Of the empowerment.

@@ -45,7 +45,7 @@ def _episodes(
 ) -> Iterator[dict[str, Any]]:
     """After each episode, the states of all so far, and their costs."""
     ready, start = world.for_kernels(len(start)), start.astype(checks.working_dtype())
-    runs = [(explorer.init(own), key, []) for own, key in map(jax.random.split, keys)]
+    runs: list[tuple] = [(explorer.init(own), key, []) for own, key in map(jax.random.split, keys)]
     price = jax.jit(jax.vmap(jax.vmap(Function.of(cost, "cost")))) if cost else None
 
     def work(steps: int, seed: int, _: int, report: Callable) -> None:
@@ -129,6 +129,7 @@ def stream(
 
     with progress_bar(steps, progress, "Steps") as advance:
         if isinstance(world, TabularMDP):
+            assert isinstance(explorer, TabularExplorer)
             times = _checkpoints(steps, checkpoints)
             found = _tabular(
                 tabular_runs.stream(world, explorer, start, times, episode_steps, keys, advance)

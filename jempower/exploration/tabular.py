@@ -143,8 +143,8 @@ def sizes(num_states: Any, num_actions: Any, capacity: Any) -> tuple[int, int, i
     room = min(checks.whole_number(room, "capacity"), states**2 * actions)
     if states * actions > MAX_PAIRS or room > MAX_CAPACITY:
         raise checks.TooLargeError(
-            f"an explorer holds up to {MAX_PAIRS:,} pairs of state and action, and as many distinct "
-            f"transitions; got {states * actions:,} and {room:,}"
+            f"an explorer holds up to {MAX_PAIRS:,} pairs of state and action, and as many "
+            f"distinct transitions; got {states * actions:,} and {room:,}"
         )
     return states, actions, room
 

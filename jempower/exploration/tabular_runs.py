@@ -58,7 +58,7 @@ def _walk(
     stop: Array,
     restart: tuple,
 ) -> tuple[Memory, Array]:
-    """Step until the time `stop`, or the next plan. `restart` is the start and an episode's steps."""
+    """Step until `stop`, or the next plan. `restart` is the start and an episode's steps."""
     stop, key = jnp.minimum(stop, memory.due), memory.key
 
     def block(carry: tuple[Memory, Array]) -> tuple[Memory, Array]:
@@ -88,7 +88,7 @@ def _walk(
         return memory, set_xla_metadata(state, xla_cpu_small_call="true", inlineable="false")
 
     memory, state = lax.while_loop(
-        lambda c: c[0].time < stop, block, (memory._replace(key=None), state)
+        lambda c: c[0].time < stop, block, (memory._replace(key=jnp.zeros(())), state)
     )  # type: ignore[arg-type]
     return memory._replace(key=key), state
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jempower import checks
+from jempower.lookahead.continuous import ContinuousLookahead
 from jempower.lookahead.empowerment import Model, lookahead_for, one_state
 from jempower.lookahead.tabular import TabularLookahead
 
@@ -29,5 +30,6 @@ def equivalent_actions(
     if isinstance(lookahead, TabularLookahead):
         labels = lookahead.first_action_classes(state)
     else:
+        assert isinstance(lookahead, ContinuousLookahead)
         labels = lookahead.first_action_classes(state, within)
     return [np.flatnonzero(labels == label).tolist() for label in dict.fromkeys(labels.tolist())]

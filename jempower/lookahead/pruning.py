@@ -67,7 +67,7 @@ def farthest_first(
         for k in range(budget):
             nearest, picked[k] = pick(nearest, None)
     else:
-        nearest, picked = lax.scan(pick, nearest, length=budget)
+        nearest, picked = lax.scan(pick, nearest, length=budget)  # type: ignore[assignment]
     return picked, xp.sqrt(xp.maximum(nearest.max(), 0))
 
 

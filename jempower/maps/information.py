@@ -10,6 +10,7 @@ from jempower import checks
 from jempower.channels import discrete, stacked
 from jempower.lookahead import tree
 from jempower.lookahead.empowerment import Model
+from jempower.lookahead.linearised import LinearLookahead
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
@@ -70,9 +71,11 @@ def mutual_information(
     result: EmpowermentMap | Result
     if isinstance(source, Model) or callable(source) or states is not None:
         job = Job(source, states, horizon, tol, None)
+        lookahead = job.lookahead
+        assert not isinstance(lookahead, LinearLookahead)
         policy = _policy(distribution, source.num_actions, horizon)
         result = job.run(
-            lambda chunk: job.lookahead.information(chunk, policy), "mutual information", progress
+            lambda chunk: lookahead.information(chunk, policy), "mutual information", progress
         )
     else:
         rows = discrete.as_channel(source).astype(float)

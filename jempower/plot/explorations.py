@@ -43,7 +43,7 @@ def _draw_visits(ax: Axes, result: Exploration) -> None:
         ax.set_ylabel(labels[1], **LITERAL)
         for limit, span in zip((ax.set_xlim, ax.set_ylim), world.region or (), strict=False):
             if isinstance(span, tuple):
-                limit(span[0] - (span[1] - span[0]) / 40, span[1] + (span[1] - span[0]) / 40)
+                limit(span + np.ptp(span) / 40 * np.array([-1, 1]))  # type: ignore[operator]
     elif world.layout is None:
         ax.stairs(
             100 * result.visits.mean(0) / result.steps[-1],
@@ -78,7 +78,7 @@ def exploration(results: Sequence[Exploration], ax: Any = None) -> list[Axes]:
         figure = pyplot.figure(
             figsize=(4.2 * max(*counts, 1.5), 3.6 * len(counts)), layout="constrained"
         )
-        rows = zip(np.ravel(figure.subfigures(len(counts))), counts, strict=True)
+        rows = zip(figure.subfigures(len(counts), squeeze=False).ravel(), counts, strict=True)
         ax = np.hstack([row.subplots(1, count) for row, count in rows])
     axes = list(np.ravel(ax))
     if len(axes) != len(names) + len(results):
