@@ -172,7 +172,7 @@ def taxi():
     model = jem.systems.taxi()
     starts = np.flatnonzero(np.arange(500) // 4 % 5 < 4)  # The passenger waits.
     print("taxi, 100 steps: horizon; shares that pick up, deliver, end at the centre")
-    for horizon in range(1, 7):
+    for horizon in range(1, 6):
         states = jem.control.run(model, jem.control.greedy(model, horizon), starts, 100).states
         aboard = states // 4 % 5 == 4
         shares = aboard.any(1), (aboard[:, :-1] & ~aboard[:, 1:]).any(1), states[:, -1] // 20 == 12

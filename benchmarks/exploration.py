@@ -155,7 +155,7 @@ def pendulum():
     steps, seconds = timed(lambda: until_balanced(exploration.optimistic(system), 3, 10))
     print(f"optimistic: {np.sort(steps)}, median {np.median(steps)}, {seconds:.0f} s", flush=True)
     for cells in 25, 50, 75, 100:
-        steps = until_balanced(exploration.rmax(system, swing_up_cost, cells), 100, 2)
+        steps = until_balanced(exploration.rmax(system, swing_up_cost, cells), 60, 2)
         print(f"RMAX on {cells} x {cells}: {np.sort(steps)}", flush=True)
 
 

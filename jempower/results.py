@@ -60,6 +60,11 @@ _MESSAGES = {
 }
 
 
+# The statuses from the least grave to the gravest.
+GRAVITY = np.array([0, 7, 8, 1, 2, 3, 4, 5, 6], np.int8)
+RANKS = np.argsort(GRAVITY).astype(np.int8)
+
+
 class AccuracyWarning(UserWarning):
     """Some values missed their tolerance, or tell nothing."""
 

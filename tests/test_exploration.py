@@ -250,3 +250,33 @@ def test_an_interrupted_run_keeps_its_results(command, monkeypatch):
     data = xarray.load_dataset("chain-exploration.nc", group="random")
     assert (code, data.complete) == (130, 0)
     assert f"kept random to step {int(data.steps[-1])}" in err
+
+
+def test_the_planner_learns_an_episodic_world():
+    env, explorer = gymnasium.make("FrozenLake-v1", is_slippery=False), exploration.planner(16, 4)
+    memory, state = explorer.init(0), env.reset(seed=0)[0]
+    for _ in range(400):
+        memory, decision = explorer.step(memory, state)
+        state, _, *ends, _ = env.step(int(decision.index))
+        if any(ends):
+            memory, state = explorer.restart(explorer.step(memory, state)[0]), env.reset()[0]
+    assert (explorer.counts(memory).sum(1) > 0).sum() == 44
+
+
+def test_falls_are_recorded_and_priced():
+    world = jem.Simulator(
+        lambda x, u: x + u,
+        [-1, 1],
+        sensor_std=1,
+        terminal=lambda x: abs(x[0]) > 2.5,
+        region=[(-3.5, 3.5)],
+    )
+
+    def cost(x):
+        return 10.0 * (abs(x[0]) > 2.5)
+
+    with jax.enable_x64():
+        result = exploration.run(world, exploration.rmax(world, cost, 7), 60, start=[0], cost=cost)
+        empowered = exploration.empowered(3, 2)
+        assert empowered.step(empowered.init(), 0)[1].score == pytest.approx(math.log(2))
+    assert result.curves["cost"][0, 0] == 10 * np.sum(abs(result.states) == 3) > 0

@@ -196,3 +196,15 @@ def test_format_1_opens():
     assert model.step([1.0], -1.0) == pytest.approx([-0.1], abs=2e-3)
     assert model.transitions.states[:, 0] == pytest.approx(line()[0])
     assert (model.names, model.sensor_std) == (("x",), 0.1)
+
+
+def test_limits_survive_rounding_and_integer_actions_stay_integers():
+    x, u = line()[0] * 0.15, np.resize([-1, 0, 1], 60)
+    model = jem.gp.fit(x, u, np.clip(x + 0.1 * u, -0.3, 0.3), sensor_std=0.1)
+    assert model.actions.dtype.kind == "i"
+    grown = model.add([0.25], 1, [np.float32(0.3)])
+    assert grown.limits == pytest.approx(np.array([[-0.3, 0.3]]))
+    assert grown.step([0.19], 1) == pytest.approx([0.29], abs=1e-3)
+    past = model.add([0.25], 1, [0.35])
+    assert past.limits[0, 1] == np.inf
+    assert past.report.noise_std > 5 * model.report.noise_std

@@ -50,6 +50,11 @@ def test_variations_give_the_same_transitions(read, text, vary):
     assert read(vary(text)) == EXPECTED
 
 
+def test_rounded_times_and_numpy_files(read):
+    rows = "".join(f"{k / 60:.3f} {k} 1\n" for k in range(100) if k != 50)
+    assert len(read("# time x u\n# at sixty hertz\n" + rows, episode=False)) == 97
+
+
 def test_time_orders_the_rows(read):
     header, *rows = SERIES.splitlines()
     assert sorted(read("\n".join([header, *rows[::2], *rows[::-1]]))) == EXPECTED
@@ -61,6 +66,7 @@ def test_time_orders_the_rows(read):
     ("text", "message"),
     [
         (SERIES.replace("2.5", "NaN"), "line 3, column 'x': 'NaN' is not a finite number"),
+        ("x,u,episode\n0,1,1\n#N/A,1,1\n2,1,1\n", "line 3, column 'x': '#N/A'"),
         (SERIES.replace("1.5,1", "1.5,"), "line 2, column 'u': the cell is empty"),
         (SERIES.replace(",x,", ",y,"), "no column 'x'; its columns are 'episode', 'time', 'y'"),
         (SERIES.replace("time", "x"), "2 columns named 'x'"),

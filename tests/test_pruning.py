@@ -77,3 +77,17 @@ def test_noisy_tables():
     with pytest.warns(jem.AccuracyWarning, match="budget caps"):
         assert jem.empowerment(taxi, 252, 40, budget=4).value < math.log(24)
     assert jem.empowerment(taxi, 252, 3, budget=36).converged
+
+
+def test_a_prefix_that_diverges_is_kept_and_reported():
+    def step(x, u):
+        return x + u + 0 * jnp.sqrt(2.5 - x)
+
+    model = jem.Simulator(step, [-1.0, 0.0, 1.0], sensor_std=0.05, sensor=lambda x: x)
+    with pytest.warns(jem.AccuracyWarning, match="NaN or infinity"):
+        assert np.isnan(jem.empowerment(model, [0.0], 8, budget=3).value)
+
+
+def test_equal_means_with_unequal_noise_are_not_repeats():
+    model = jem.Simulator(lambda x, u: u * x, [0.1, 4.0], sensor_std=0.1, process_std=0.3)
+    assert jem.lookahead.outcomes.outcomes(model, jnp.zeros(1), 4, 2)[1].pruned.radius > 0.01

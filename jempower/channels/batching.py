@@ -104,7 +104,9 @@ def run_on(
 
     shapes = jax.eval_shape(group, jnp.int32(0), blank)[0]
     empty = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
-    results, _ = lax.fori_loop(jnp.int32(0), (count + lanes - 1) // lanes, store, (empty, blank))
+    results, _ = lax.fori_loop(
+        jnp.int32(0), jnp.int32((count + lanes - 1) // lanes), store, (empty, blank)
+    )
     return jax.tree.map(lambda x: x.reshape(members.size, *x.shape[2:]), results)
 
 

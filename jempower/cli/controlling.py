@@ -7,8 +7,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jempower import control, plot, storage
 from jempower.cli import models, options, output
 from jempower.lookahead.empowerment import Model
@@ -66,7 +64,9 @@ def _picture(episode: control.Episode) -> Any:
     axes = episode.plot(left.subgridspec(rows, 1).subplots(sharex=True))
     # Mechanical states list their positions and then their speeds.
     pairs = [(k, k + dims // 2) for k in range(dims // 2)][:3]
-    for ax, pair in zip(np.ravel(right.subgridspec(len(pairs), 1).subplots()), pairs, strict=True):
+    for ax, pair in zip(
+        right.subgridspec(len(pairs), 1).subplots(squeeze=False)[:, 0], pairs, strict=True
+    ):
         plot.phase(episode, ax, dims=pair)
     return axes
 

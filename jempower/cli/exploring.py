@@ -142,6 +142,10 @@ def run(request: Request) -> None:
     if results:
         _write(results, out, picture)
         print(f"wrote {out} and {picture}")
+    learned = results["optimistic"].learned[0] if "optimistic" in results else None
+    if learned is not None and learned.terminal is None and learned.sensor is None:
+        learned.save(path := out.with_name(f"{out.stem}-model.nc"))
+        print(f"wrote {path}, the first seed's learned model")
     if interrupted:
         kept = "; ".join(f"{key} to step {result.steps[-1]:,}" for key, result in results.items())
         print(

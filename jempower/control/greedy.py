@@ -24,7 +24,7 @@ from jempower.maps.run import empowerment_map
 from jempower.models import propagation
 from jempower.models.simulator import Simulator
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray, Result, Status
+from jempower.results import GRAVITY, RANKS, AnyArray, Result, Status
 
 # Scores this close, as a share of `tol`, are tied: rounding alone can part them.
 TIE = 1e-3
@@ -83,7 +83,7 @@ def successor_values(
 
     def averaged(solved: Result) -> Result:
         found = jax.vmap(with_fate)(solved, fates)
-        status = found.status.reshape(count, -1).max(1)
+        status = jnp.asarray(GRAVITY)[jnp.asarray(RANKS)[found.status].reshape(count, -1).max(1)]
         found = dataclasses.replace(found, distribution=None, sequences=None, status=None)
         found = jax.tree.map(lambda x: dot(x.reshape(count, -1), weights), found)
         return dataclasses.replace(found, status=status)
@@ -154,7 +154,9 @@ def greedy(
     if isinstance(model, TabularMDP):
         found = empowerment_map(model, None, horizon, tol=tol, plan=plan, budget=budget)
         table = model.transitions.matrix()
-        statuses = np.maximum.reduceat(found.status[table.indices], table.indptr[:-1])
+        statuses = GRAVITY[
+            np.maximum.reduceat(RANKS[found.status[table.indices]], table.indptr[:-1])
+        ]
         scores, statuses = (
             x.reshape(-1, model.num_actions) for x in (table @ found.value, statuses)
         )

@@ -262,7 +262,8 @@ def rmax(
 
     Args:
         like: Gives the actions, and the region to divide. Its step is never used.
-        cost: `cost(state)`, never negative, which is read at the centre of each cell.
+        cost: `cost(state)`, never negative, which is read at the centre of each cell. It must
+            penalise terminal states.
         cells: Their number on each axis.
         known_after: The tries after which a cell and action count as known.
     """

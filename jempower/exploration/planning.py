@@ -76,9 +76,12 @@ class Planner(TabularExplorer):
     def plan(self, memory: Memory, state: Array) -> tuple[Values, Array]:
         own, counts = self._review(memory), memory.counts
         half = int(np.clip(self.num_states, 16, MOST_SWEEPS // 2))
+        # Where episodes end and no action was ever taken, all that follows is a new start.
+        final = (memory.restarts >= 0) & ~counts.totals.reshape(self.num_states, -1).any(1)
 
         def sweep(_: int, values: Array) -> Array:
-            return values + (own.rewards + counts.moves(values)).reshape(self.num_states, -1).max(1)
+            most = (own.rewards + counts.moves(values)).reshape(self.num_states, -1).max(1)
+            return jnp.where(final, values[memory.restarts], values + most)
 
         def sweeps(values: Array, _: None) -> tuple[Array, Array]:
             values = lax.fori_loop(0, half, sweep, values)

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg  # noqa: F401  Its BLAS must be loaded before it can be limited.
 from jaxtyping import Array
+from threadpoolctl import threadpool_limits
 
 from jempower import checks
 from jempower.control.agents import as_key
@@ -49,21 +51,24 @@ def _episodes(
     price = jax.jit(jax.vmap(jax.vmap(Function.of(cost, "cost")))) if cost else None
 
     def work(steps: int, seed: int, _: int, report: Callable) -> None:
-        (memory, key, paths), path = runs[seed], [start]
-        for _ in range(steps):
-            memory, decision = explorer.step(memory, path[-1])
-            key, after, failed = _move(ready, path[-1], decision.action, key)
-            path.append(np.asarray(after))
+        (memory, key, paths), state, path = runs[seed], start, []
+        for step in range(1, steps + 1):
+            memory, decision = explorer.step(memory, state)
+            key, after, failed = _move(ready, state, decision.action, key)
+            path.append(state := np.asarray(after))
             report(0)
             advance(1 / len(runs))
-            if failed:  # It sees where it fell, and starts again within the episode.
-                memory, path[-1] = explorer.restart(explorer.step(memory, path[-1])[0]), start
-        memory = explorer.restart(explorer.step(memory, path[-1])[0])
-        runs[seed] = memory, key, [*paths, np.array(path[1:])]
+            if failed or step == steps:  # After a fall it starts again, within the episode.
+                memory, state = explorer.restart(explorer.step(memory, state)[0]), start
+        runs[seed] = memory, key, [*paths, np.array(path)]
 
     costs = []
     for steps in np.diff(ends, prepend=0).tolist():
-        run_chunks(lambda *stretch, steps=steps: work(steps, *stretch), len(runs), 1, reports=True)
+        # The seeds fill the cores. Idle BLAS threads spin, and would take most of the time.
+        with threadpool_limits(1, "blas"):
+            run_chunks(
+                lambda *stretch, steps=steps: work(steps, *stretch), len(runs), 1, reports=True
+            )
         if price:
             costs.append(np.asarray(price(np.array([run[2][-1] for run in runs]))).sum(1))
         yield {

@@ -42,7 +42,8 @@ class Memory(NamedTuple):
     own: Any  # what the kind of explorer keeps
     time: Int[Array, ""]  # steps since the start
     due: Int[Array, ""]  # the time of the next plan
-    pair: Int[Array, ""]  # the last decision, or -1
+    pair: Int[Array, ""]  # the last decision; or -1; or -2 less the state in which an episode ended
+    restarts: Int[Array, " state"]  # where an episode began after one ended in each state, or -1
     key: Array
 
 
@@ -81,12 +82,19 @@ class TabularExplorer(Explorer):
     def init(self, key: Array | int = 0) -> Memory:
         counts = Counts.empty(self.num_states * self.num_actions, self.capacity)
         memory = Memory(
-            counts, self._blank(), jnp.uint32(0), jnp.uint32(0), jnp.int32(-1), as_key(key)
+            counts,
+            self._blank(),
+            jnp.uint32(0),
+            jnp.uint32(0),
+            jnp.int32(-1),
+            jnp.full(self.num_states, -1, jnp.int32),
+            as_key(key),
         )
         return jax.tree.map(jnp.copy, memory)
 
     def restart(self, memory: Memory) -> Memory:
-        return memory._replace(pair=jnp.full_like(memory.pair, -1))
+        ended = -2 - memory.pair // self.num_actions
+        return memory._replace(pair=jnp.where(memory.pair >= 0, ended, memory.pair))
 
     def step(self, memory: Memory, state: Any) -> tuple[Memory, Decision]:
         if not checks.is_traced(state):
@@ -119,9 +127,13 @@ def _step(explorer: TabularExplorer, memory: Memory, state: Array) -> tuple[Memo
     # A loop of no turn or one, which unlike a branch updates the arrays in place.
     memory = jax.lax.while_loop(
         lambda memory: known & (memory.pair >= 0),
-        lambda memory: explorer.restart(explorer.observe(memory, memory.pair, state)),
+        lambda memory: explorer.observe(memory, memory.pair, state)._replace(
+            pair=jnp.full_like(memory.pair, -1)
+        ),
         memory,
     )
+    ended = jnp.where(known & (memory.pair < -1), -2 - memory.pair, explorer.num_states)
+    memory = memory._replace(restarts=memory.restarts.at[ended].set(state, mode="drop"))
     own, due = only_if(
         memory.time >= memory.due,
         lambda x: explorer.plan(*x),

@@ -23,7 +23,7 @@ def split_unit(heading: str) -> tuple[str, str]:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().removeprefix("#").strip().casefold())
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def _matches(headings: Sequence[str], name: str) -> list[int]:
@@ -61,7 +61,7 @@ class Columns:
             (
                 number,
                 separator,
-                next(csv.reader([line], delimiter=separator, skipinitialspace=True)),
+                next(csv.reader([line.lstrip("# ")], delimiter=separator, skipinitialspace=True)),
             )
             for separator in SEPARATORS
             for number, line in enumerate(lines[:MOST_TITLE_LINES])
@@ -77,7 +77,13 @@ class Columns:
         width = max(k + 1 for k, heading in enumerate(self.headings) if heading.strip() or not k)
         self.rows, self.lines = [], []
         for row in reader:
-            if not any(map(str.strip, row)) or row[0].startswith("#"):
+            # A row of numbers that starts with #N/A, say, is data with a fault.
+            comment = (
+                row
+                and row[0].startswith("#")
+                and (len(row) < width or np.isnan([*map(_number, row)]).all())
+            )
+            if comment or not any(map(str.strip, row)):
                 continue
             if len(row) < width or any(map(str.strip, row[len(self.headings) :])):
                 raise ValueError(

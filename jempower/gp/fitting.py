@@ -26,11 +26,12 @@ def _region(data: Transitions, periods: Sequence[float | None]) -> list[Any]:
     return region
 
 
-def _action_set(data: Transitions, given: Any, scalar: bool) -> np.ndarray:
+def _action_set(data: Transitions, given: Any, logged: np.ndarray) -> np.ndarray:
     if given is None:
         actions = transitions.distinct_actions(data)
-        return actions[:, 0] if scalar else actions
-    actions, controls = checks.as_floats(given, "action_set"), data.actions.shape[1]
+        actions = actions.astype(int) if logged.dtype.kind in "iub" else actions
+        return actions[:, 0] if logged.ndim == 1 else actions
+    actions, controls = checks.as_array(given, "action_set"), data.actions.shape[1]
     if not actions.size or actions.shape[1:] not in [(controls,), *[()] * (controls == 1)]:
         expected = "[action]" if controls == 1 else f"[action, {controls}]"
         raise ValueError(f"action_set must have shape {expected}, got shape {actions.shape}")
@@ -91,7 +92,7 @@ def fit(
     if len(periods) != dims:
         raise ValueError(f"periods must have an entry for each of the {dims} dimensions: {periods}")
     transitions.require_enough(data)
-    planned = _action_set(data, action_set, np.ndim(actions) == 1)
+    planned = _action_set(data, action_set, np.asarray(actions))
     options |= {"sensor_std": sensor_std, "periods": periods}
     options = {"region": _region(data, periods), "name": "learned model"} | options
     step = Dynamics(periods)

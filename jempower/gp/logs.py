@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jempower.gp.columns import Columns, split_unit
+from jempower.results import warn_once
 
 NEXT_NAMES = ("next_{}", "{}_next", "{}'")
 EPISODE_NAMES, TIME_NAMES = (
@@ -82,11 +83,23 @@ def _in_time_order(table: Columns, episodes: np.ndarray, name: str) -> tuple[np.
     if not len(steps):
         return pairs, ""
     usual = np.sort(steps)[(len(steps) - 1) // 2]
-    regular = abs(steps - usual) <= JITTER * usual
+    # Times that are printed with few decimals step by one unit more or less.
+    units = (
+        10.0**-k for k in range(7) if np.allclose(times, times.round(k), rtol=1e-15, atol=1e-9)
+    )
+    unit = next(units, 0)
+    regular = abs(steps - usual) <= max(JITTER * usual, 1.01 * unit * (5 * unit <= usual))
     if regular.mean() < 0.5:
         raise ValueError(
             f"{table.path}, column {name!r}: the steps run from {steps.min():g} to "
             f"{steps.max():g}, and a model needs one length of step. Resample the log"
+        )
+    if np.sum(~regular) > 1 + 0.1 * len(steps):
+        warn_once(
+            [
+                f"{np.sum(~regular):,} of {len(steps):,} steps "
+                f"in {name!r} are irregular, and left out"
+            ]
         )
     skipped = f"; {np.sum(~regular):,} gaps or irregular steps left out" * (not regular.all())
     return pairs[:, regular], f", steps of {usual:.6g} in {name!r}{skipped}"

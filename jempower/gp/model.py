@@ -76,7 +76,7 @@ class LearnedModel(Simulator):
         recipe: Recipe,
         **options: Any,
     ) -> None:
-        super().__init__(step, checks.as_floats(actions, "actions"), **options)
+        super().__init__(step, actions, **options)
         self.log, self.report, self.recipe = log, report, recipe
         if self.dynamics.rest != self._dynamics:
             raise ValueError("a learned model's periods cannot be changed; fit it again")
@@ -143,6 +143,7 @@ class LearnedModel(Simulator):
         """A model that also knows one more transition, or several, with the same hyperparameters.
 
         Its arrays keep their shapes, so nothing is compiled again, until its centres outgrow them.
+        If a transition passes a limit that was found in the data, the model is refitted.
         """
         old = self.transitions
         if np.shape(states) == old.states.shape[1:] == np.shape(next_states):
@@ -166,7 +167,15 @@ class LearnedModel(Simulator):
     def relearned(self, data: Transitions, search: bool) -> Self:
         """A model of this data. With `search`, its hyperparameters and report are found anew."""
         old, periods = self.posterior, self._dynamics.periods
-        limits = transitions.find_limits(data, periods) if self.recipe.finds_limits else old.limits
+        limits = old.limits
+        if self.recipe.finds_limits:
+            beyond = np.array(
+                [limits[0] - data.next_states.min(0), data.next_states.max(0) - limits[1]]
+            )
+            holds = np.isfinite(limits) & (beyond <= old.hyper.noise)
+            # The hyperparameters were fitted without the rows that a false limit hid.
+            search |= bool((np.isfinite(limits) & ~holds).any())
+            limits = np.where(holds, limits, transitions.find_limits(data, periods))
         names = self.report.names if self.report else ()
         size = old.weights.shape[1]
         return self.replace(

@@ -62,7 +62,8 @@ class Transitions(NamedTuple):
         after = self.next_states
         # Noisy measurements of a state at its limit scatter as far inside it as outside.
         beyond = np.maximum(limits[0] - after, after - limits[1]).max(0)
-        margin = np.clip(3 * beyond, 0, 0.05 * np.ptp(after, axis=0))
+        least = 1e-6 * np.abs(after).max(0)
+        margin = np.maximum(np.minimum(3 * beyond, 0.05 * np.ptp(after, axis=0)), least)
         return (after > limits[0] + margin) & (after < limits[1] - margin)
 
     def scales(self, periods: Periods) -> np.ndarray:
@@ -105,10 +106,14 @@ def find_limits(data: Transitions, periods: Periods) -> np.ndarray:
     """[2, dim]: the extremes at which next states pile up, as clipped ones do; else infinity."""
     limits = np.full((2, len(periods)), np.inf) * [[-1], [1]]
     for k, period in enumerate(periods):
-        moved = data.next_states[:, k] != data.states[:, k]
+        # In steps of float32's rounding, since a log may mix precisions.
+        grain = 4e-7 * max(np.abs(data.next_states[:, k]).max(), 1e-300)
         # Only arrivals count, since a system may also just rest at one value.
+        moved = np.abs(data.next_states[:, k] - data.states[:, k]) > grain
         arrivals = np.unique(np.hstack([data.states, data.next_states])[moved], axis=0)
-        values, counts = np.unique(arrivals[:, len(periods) + k], return_counts=True)
+        values = np.sort(arrivals[:, len(periods) + k])
+        firsts = np.flatnonzero(np.diff(values, prepend=-np.inf) > grain)
+        values, counts = values[firsts], np.diff(firsts, append=len(values))
         if period or len(values) < 12:
             continue
         seen = np.concatenate([data.states[:, k], data.next_states[:, k]])
@@ -116,7 +121,10 @@ def find_limits(data: Transitions, periods: Periods) -> np.ndarray:
             [(0, slice(1, 6), seen.min()), (-1, slice(-6, -1), seen.max())]
         ):
             # In a rounded column every value repeats, so the pile must stand out from those beside.
-            if values[end] == extreme and counts[end] >= 5 * counts[beside].max() - 3:
+            if (
+                abs(values[end] - extreme) <= 2 * grain
+                and counts[end] >= 5 * counts[beside].max() - 3
+            ):
                 limits[side, k] = extreme
     return limits
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jempower import checks
 from jempower.channels.arithmetic import stored, wrap
+from jempower.channels.mixture import FARTHEST
 from jempower.lookahead import tree
 from jempower.lookahead.tree import Node, Tree
 from jempower.models.propagation import turns
@@ -73,22 +74,30 @@ def farthest_first(
 
 def _coordinates(model: Simulator, nodes: Node) -> tuple[Float[Array, "axis node"], Array]:
     """Where the nodes lie, in deviations of the noise, and each axis's period."""
+    periods: AnyArray
     seen, periods = jax.vmap(model.observe)(nodes.state), turns(model.observed_periods)
+    numbers = (x.reshape(len(seen), -1) for x in (seen / model.sensor_std, *jax.tree.leaves(nodes)))
+    sound = (jnp.abs(jnp.hstack(list(numbers))) < FARTHEST).all(1)
+    seen, nodes = jax.tree.map(lambda x: jnp.where(sound, x.T, x.T[..., :1]).T, (seen, nodes))
     variances = jnp.broadcast_to(model.sensor_std**2, seen.shape[1:])
     if model.sensor is None and nodes.covariance is not None:
         variances += nodes.covariance.diagonal(0, 1, 2).mean(0)
     x, periods = wrap(seen - seen[0], periods) / variances**0.5, periods / variances**0.5
+    scales = variances**-0.5
     if model.sensor is not None:
         # What the sensor hides now may show later, so the state counts too, as widely spread.
         hidden = wrap(nodes.state - nodes.state[0], turns(model.periods))
         scales = jnp.maximum(x.std(0).mean(), 1) / jnp.where(hidden.any(0), hidden.std(0), 1)
         x = jnp.concatenate([x, hidden * scales], 1)
         periods = jnp.concatenate([periods, turns(model.periods) * scales])
+    if nodes.covariance is not None:  # Equal means with unequal noise are no repeats.
+        spreads = nodes.covariance * jnp.outer(scales, scales) / 2
+        spreads = spreads[:, *np.tril_indices(len(scales))]
+        x, periods = jnp.hstack([x, spreads]), jnp.append(periods, jnp.zeros(spreads.shape[1]))
     # All that failed lie at one distant point, so that one of them is kept. So do all that
     # diverged, so that it is reported.
-    sound = (jnp.abs(x) < 1e15).all(1)
-    apart = 1e17 * jnp.where(nodes.failed, 1, jnp.where(sound, 0, 2)).astype(x.dtype)
-    x = jnp.where(apart[:, None] > 0, 0, x)
+    apart = 1e17 * jnp.where(sound, nodes.failed, 2).astype(x.dtype)
+    x = jnp.where(apart[:, None] > 0, 0, jnp.nan_to_num(x))
     return jnp.vstack([x.T, apart]), jnp.append(periods, 0)
 
 
