@@ -6,7 +6,7 @@ Names load on first use, so that the command's help needs no JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jempower import control as control
