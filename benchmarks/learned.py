@@ -171,10 +171,10 @@ if __name__ == "__main__":
         sys.exit(scale(*sys.argv[2:]))
     print(machine())
     wanted = sys.argv[1:] or ["speed", "data", "scale"]
+    if "scale" in wanted:  # First, since a child's peak memory starts from its parent's.
+        for case in itertools.product(("pendulum", "acrobot"), ("5000", "50000")):
+            subprocess.run([sys.executable, __file__, "one", *case], check=True)
     if "speed" in wanted:
         speed()
     if "data" in wanted:
         data()
-    if "scale" in wanted:
-        for case in itertools.product(("pendulum", "acrobot"), ("5000", "50000")):
-            subprocess.run([sys.executable, __file__, "one", *case], check=True)

@@ -40,6 +40,14 @@ KERNELS = {
     "one state": lambda: (jax.vmap(lambda s: jem.empowerment(PENDULUM, s).value), np.zeros((3, 2))),
     "gradient": lambda: (jax.grad(lambda s: jem.empowerment(PENDULUM, s, 2).value), np.zeros(2)),
     "lattice map": lambda: map_kernels(PENDULUM, jem.Plan(lattice=(32, 16))),
+    "pruned with process noise": lambda: (
+        lambda s: (
+            jem.empowerment(
+                PENDULUM.replace(process_std=0.1), s, 4, budget=5, plan=jem.Plan(lattice=(32, 16))
+            ).value
+        ),
+        np.zeros(2),
+    ),
     "pooled map": lambda: map_kernels(ACROBOT, jem.Plan(points=1024)),
 }
 
@@ -54,3 +62,21 @@ def test_lowering(name, platform):
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def test_learned_models_and_agents_lower(learned_pendulum):
+    explorer = jem.exploration.planner(4, 2)
+
+    def kernels(state):
+        return (
+            learned_pendulum.predict(state, [1.0]).covariance,
+            jem.control.gradient(PENDULUM, 2).step(jax.random.key(0), state)[1],
+            explorer.step(explorer.init(), 0)[1],
+        )
+
+    def leaves(state):
+        return jax.tree.leaves(kernels(state))
+
+    text = jax.export.export(jax.jit(leaves), platforms=["cuda", "tpu"])(np.zeros(2)).mlir_module()
+    assert "callback" not in text
+    assert "xf64>" in text
