@@ -38,7 +38,7 @@ def test_the_pendulum_swings_up_and_stays():
     taken = values[range(60), np.searchsorted(PENDULUM.actions, one.actions)]
     assert (values.max(1) - taken < 0.011).all()
     assert (abs(taken - one.scores) <= one.errors + 1e-3).all()
-    assert len(one.plot()) == 4
+    assert one.plot()[0].lines[0].get_ydata() == pytest.approx(np.cos(one.states[:, 0]), abs=1e-6)
 
 
 def test_it_does_so_on_a_model_learned_from_no_data():

@@ -57,7 +57,7 @@ def _picture(episode: control.Episode) -> Any:
     if episode.states.ndim == 1 or episode.states.shape[1] < 2:
         return episode.plot()
     dims = episode.states.shape[1]
-    rows = min(dims, plot.episodes.MOST_DIMS) + 2
+    rows = len(plot.episodes.curves(episode)) + 2
     figure = pyplot.figure(figsize=(12, 1 + 1.3 * rows), layout="constrained")
     halves = figure.add_gridspec(1, 2, width_ratios=[4, 3])
     left, right = halves[0], halves[1]

@@ -25,15 +25,8 @@ def _broken(x: np.ndarray, period: float | None) -> np.ndarray:
     return np.flatnonzero(np.abs(np.diff(x)) > (period or np.inf) / 2) + 1
 
 
-def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)") -> Any:
-    """Draw each dimension of the state, the action and the score against the step.
-
-    Returns the list of axes.
-
-    Args:
-        ax: The axes to draw on: one for each dimension, and two more.
-        score: The label of the agent's score.
-    """
+def curves(result: Episode) -> list[tuple[str, np.ndarray, float | None]]:
+    """The label, values and period of each curve that describes the state."""
     states, world = _single(result).astype(float), result.world
     if isinstance(world, TabularMDP):
         columns: list = [("state", states, None)]
@@ -45,7 +38,24 @@ def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)
         columns = list(
             zip(world.labels(dims), states.T, world.periods or [None] * dims, strict=True)
         )
-    columns, steps = columns[:MOST_DIMS], np.arange(len(states), dtype=float)
+        if (joints := _joints(world.name, states)) is not None:
+            columns.insert(
+                0, ("height (1 is upright)", joints[:, -1].imag / (joints.shape[1] - 1), None)
+            )
+    return columns[:MOST_DIMS]
+
+
+def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)") -> Any:
+    """Draw each dimension of the state, the action and the score against the step.
+
+    Returns the list of axes.
+
+    Args:
+        ax: The axes to draw on: one for each dimension, and two more. A built-in mechanism
+            takes a third, for the height of its tip.
+        score: The label of the agent's score.
+    """
+    columns, steps = curves(result), np.arange(len(result.states), dtype=float)
     axes = stacked_axes(ax, len(columns) + 2)
     for each, (label, x, period) in zip(axes, columns, strict=False):
         cuts = _broken(x, period)
@@ -56,7 +66,7 @@ def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)
     axes[-2].set_ylabel("action")
     axes[-1].set_ylabel(score, **LITERAL)
     axes[-1].set_xlabel("step")
-    axes[0].set_title(world.name, **LITERAL)
+    axes[0].set_title(result.world.name, **LITERAL)
     return axes
 
 
