@@ -60,11 +60,11 @@ def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)
     for each, (label, x, period) in zip(axes, columns, strict=False):
         cuts = _broken(x, period)
         each.plot(np.insert(steps, cuts, np.nan), np.insert(x, cuts, np.nan), ".-", ms=2, lw=1)
-        each.set_ylabel(label, **LITERAL)
+        each.set_ylabel(label.replace(" (", "\n("), **LITERAL)
     axes[-2].step(steps[:-1], np.reshape(result.actions, (len(steps) - 1, -1)), where="post", lw=1)
     axes[-1].plot(steps[1:], result.scores)
     axes[-2].set_ylabel("action")
-    axes[-1].set_ylabel(score, **LITERAL)
+    axes[-1].set_ylabel(score.replace(" (", "\n("), **LITERAL)
     axes[-1].set_xlabel("step")
     axes[0].set_title(result.world.name, **LITERAL)
     return axes
