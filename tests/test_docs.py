@@ -25,4 +25,6 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.is_file()
         if heading:
-            assert f"# {heading.replace('-', ' ')}\n" in path.read_text().lower().replace("-", " ")
+            assert f"# {heading.replace('-', ' ')}\n" in path.read_text().lower().replace(
+                "-", " "
+            ).replace(",", "")
