@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jempower import storage
+
 # Kernels return JAX arrays, and calls that finish on the host return NumPy arrays.
 AnyArray = Any
 
@@ -111,19 +113,31 @@ class Result(Estimate):
         )
 
 
+def census(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """For each status, how many values have it, and their greatest error."""
+    counts, worst = np.zeros(len(Status), int), np.zeros(len(Status))
+    for status, error in storage.slabs(estimate.status, estimate.error):
+        found = np.bincount(status, minlength=len(Status))
+        counts += found
+        for code in np.flatnonzero(found):
+            worst[code] = np.maximum(worst[code], error[status == code].max())
+    return counts, worst
+
+
 def shortfalls(estimate: Estimate) -> list[str]:
     """One sentence for each way in which concrete values missed their tolerance.
 
     A lower bound is no shortfall, since it comes only to those who ask for pruning.
     """
-    status, error = np.ravel(estimate.status), np.ravel(estimate.error)
-    sentences = []
-    for code in map(Status, np.setdiff1d(status, [Status.CONVERGED, Status.LOWER_BOUND])):
-        worst = error[status == code].max()
+    (counts, errors), sentences = census(estimate), []
+    for code in map(Status, np.flatnonzero(counts).tolist()):
+        if code in (Status.CONVERGED, Status.LOWER_BOUND):
+            continue
+        worst = errors[code]
         outcome = "no value" if np.isnan(worst) else f"an error of up to {worst:.2g} nats"
         outcome = "a value that the budget caps" if code == Status.BUDGET_LIMIT else outcome
-        count = f"{np.sum(status == code):,} of {status.size:,} states have"
-        subject = "the result has" if status.size == 1 else count
+        count = f"{counts[code]:,} of {counts.sum():,} states have"
+        subject = "the result has" if counts.sum() == 1 else count
         sentences.append(f"{subject} {outcome}: {code.message}")
     return sentences
 

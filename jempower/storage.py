@@ -1,26 +1,43 @@
-"""NetCDF files that carry a format version, and are replaced only whole."""
+"""Files that carry a format version and are replaced only whole, and arrays that stay on disk."""
 
 import contextlib
+import mmap
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     from xarray import Dataset, DataTree
 
+SLAB = 2**18
+
+
+def require_folder(path: str | os.PathLike) -> None:
+    """Refuse a path whose folder cannot be written to."""
+    folder = Path(path).resolve().parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"cannot write {path}: the folder {folder} is read-only")
+
 
 def require_writable(path: str | os.PathLike) -> Path:
+    require_folder(path)
     target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it exists and is not an ordinary file")
-    if not os.access(target.parent, os.W_OK):
-        raise PermissionError(f"cannot write {path}: the folder {target.parent} is read-only")
     return target
+
+
+def flush(path: Path) -> None:
+    """Wait until a file is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -30,8 +47,7 @@ def replacing(path: str | os.PathLike) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".jempower-", dir=target.parent) as folder:
         scratch = Path(folder, target.name)
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        flush(scratch)
         if target.exists():
             shutil.copymode(target, scratch)
         scratch.replace(target)
@@ -73,3 +89,24 @@ def require_variables(data: "Dataset", names: Sequence[str], path: str | os.Path
         raise ValueError(
             f"{path} is not a whole {data.attrs['format']}: it lacks {', '.join(missing)}"
         )
+
+
+def spill(parts: Iterable[np.ndarray], dtype: np.dtype, size: int) -> np.ndarray:
+    """The parts as one array in an unnamed file, which takes memory only where it is read."""
+    with tempfile.TemporaryFile() as file:
+        for part in parts:
+            file.write(part.astype(dtype, copy=False).tobytes())
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r+", shape=size)) if size else np.empty(0, dtype)
+
+
+def slabs(*arrays: Any) -> Iterator[list[np.ndarray]]:
+    """Stretches of arrays of one shape, flattened. What was spilled leaves memory after each."""
+    flat = [np.ravel(array) for array in arrays]
+    for start in range(0, flat[0].size, SLAB):
+        yield [array[start : start + SLAB] for array in flat]
+        for owner in flat:
+            while isinstance(owner, np.ndarray):
+                shared, owner = getattr(owner, "mode", None) == "r+", owner.base  # type: ignore[assignment]
+            if shared and hasattr(mmap, "MADV_DONTNEED"):
+                owner.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]

@@ -7,18 +7,22 @@ import numpy as np
 import pytest
 
 import jempower as jem
-from jempower.channels import planned, stacked
+from jempower.channels import batching, planned, stacked
 from jempower.lookahead import continuous
 
 PENDULUM, ACROBOT = jem.systems.pendulum(), jem.systems.acrobot()
 
 
-def map_kernels(model, plan):
-    def kernels(states):
-        problems, _ = continuous.survey(model, states, 4, 1e-3, 2, 4, True)
-        return planned.attempt_members(problems, np.arange(4), 4, 1e-3, False, plan, 0, 4).lower
+FOUR, LANES = np.ones(4, bool), batching.Spread(4)
 
-    return kernels, np.zeros((4, model.dims))
+
+def map_kernels(model, plan, swept=()):
+    def kernels(rows):
+        options = {"horizon": 2, "spread": LANES, "tidy": True, "swept": swept}
+        problems, _ = continuous.survey(model, rows, FOUR, 1e-3, **options)
+        return planned.attempt_members(problems, FOUR, 1e-3, False, plan, 0, LANES).lower
+
+    return kernels, np.zeros((4, model.dims + len(swept)))
 
 
 def gaussian(**options):
@@ -34,7 +38,10 @@ KERNELS = {
         jax.vmap(lambda s: jem.empowerment(jem.systems.taxi(), s).value),
         np.arange(2),
     ),
-    "table map": lambda: (lambda x: stacked.solve_tables(x, 4, 1e-5, 4).value, np.ones((4, 8, 8))),
+    "table map": lambda: (
+        lambda x: stacked.solve_tables(x, FOUR, 1e-5, LANES).value,
+        np.ones((4, 8, 8)),
+    ),
     "own noise": gaussian,
     "monte carlo": lambda: gaussian(method="monte_carlo", key=jax.random.key(0)),
     "one state": lambda: (jax.vmap(lambda s: jem.empowerment(PENDULUM, s).value), np.zeros((3, 2))),
@@ -46,6 +53,11 @@ KERNELS = {
                 PENDULUM.replace(process_std=0.1), s, 4, budget=5, plan=jem.Plan(lattice=(32, 16))
             ).value
         ),
+        np.zeros(2),
+    ),
+    "sweep": lambda: map_kernels(PENDULUM, jem.Plan(lattice=(32, 16)), ("gravity", "sensor_std")),
+    "continuous actions": lambda: (
+        jax.grad(lambda s: jem.empowerment(PENDULUM, s, 5, power=1).value),
         np.zeros(2),
     ),
     "pooled map": lambda: map_kernels(ACROBOT, jem.Plan(points=1024)),

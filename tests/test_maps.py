@@ -68,7 +68,7 @@ def test_any_batch_shape(shape):
 
 
 def test_lockstep_lanes_for_accelerators_give_the_same_map(small_map, monkeypatch):
-    monkeypatch.setattr(batching, "lanes_for", lambda batch, entries: 7)
+    monkeypatch.setattr(batching, "accelerator_room", lambda: 2**16)
     result = jem.empowerment_map(pusher(), small_map.grid, 1)
     assert result.value == pytest.approx(small_map.value, abs=1e-3)
 

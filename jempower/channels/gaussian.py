@@ -170,7 +170,7 @@ def gaussian_mixture_capacity(
     elif checks.is_traced(mixture, aim):
         result = traced.solve(mixture, aim, plan)
     else:
-        batch = planned.solve(_as_batch(mixture, aim), 1, aim, plan, mixture.rows)
+        batch = planned.solve(_as_batch(mixture, aim), np.arange(1), aim, plan, mixture.rows)
         result = jax.tree.map(lambda x: x[0], batch)
         if result.status == Status.TOO_LARGE:
             raise checks.TooLargeError(

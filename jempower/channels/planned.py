@@ -15,13 +15,12 @@ MAX_ROUNDS = 10
 
 def attempt_members(
     problems: Problem,
-    members: Array,
-    count: Array,
+    wanted: Array,
     tol: Array,
     thorough: Array,
     plan: Plan,
     kept: int,
-    lanes: int,
+    spread: batching.Spread,
 ) -> Attempt:
     def kernel(problem: Problem, hint: Hint | None) -> tuple[Attempt, Hint | None]:
         found, hint = attempt(problem, hint, tol=tol, plan=plan, thorough=thorough)
@@ -29,17 +28,20 @@ def attempt_members(
 
     # Neighbouring states have similar channels, but only while their rows stay in place.
     rows = problems.mixture.rows
-    hinted = len(members) > 1 and lanes == 1 and plan.room(rows) == rows and problems.policy is None
+    in_turn = len(wanted) > 1 and spread.lanes == 1
+    hinted = in_turn and plan.room(rows) == rows and problems.policy is None
     blank = Hint(*jnp.zeros((3, rows))) if hinted else None
-    return batching.run_on(kernel, problems, members, count, lanes, blank)
+    return batching.run_on(kernel, problems, wanted, spread, blank)
 
 
 # Apart from the plans' kernels, so that it is compiled once and runs on whole batches.
 _conclude_all = jax.jit(jax.vmap(conclude, (0, 0, None)))
 
 
-def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kept: int) -> Result:
-    """Solve the first `count` problems. Returns NumPy arrays, as long as the batch.
+def solve(
+    problems: Problem, places: np.ndarray, tol: np.ndarray, plan: Plan | None, kept: int
+) -> Result:
+    """Solve the problems at these places. Returns NumPy arrays, as long as the batch.
 
     Only the first `kept` weights of each distribution are returned.
     """
@@ -51,15 +53,15 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
 
     def run(members: np.ndarray, plan: Plan, thorough: bool) -> None:
         nonlocal attempts
-        padded = np.zeros(batch, np.int32)
-        padded[: len(members)], solved[members] = members, True
-        arguments = problems, padded, np.int32(len(members)), tol, thorough
+        wanted = np.zeros(batch, bool)
+        wanted[members] = solved[members] = True
+        arguments = problems, wanted, tol, thorough
         new = batching.call(
             attempt_members, plan.entries(mixture), batch, *arguments, plan=plan, kept=kept
         )
-        attempts = attempts or jax.tree.map(lambda x: np.zeros_like(x[:batch]), new)
+        attempts = attempts or jax.tree.map(np.zeros_like, new)
         for whole, part in zip(jax.tree.leaves(attempts), new, strict=True):
-            whole[members] = part[: len(members)]
+            whole[members] = part[members]
 
     def results() -> Result:
         nan = np.full((batch, 1 + kept), np.nan, dtype)
@@ -71,13 +73,13 @@ def solve(problems: Problem, count: int, tol: np.ndarray, plan: Plan | None, kep
         found = _conclude_all(problems, attempts, tol)
         return jax.tree.map(lambda x, y: np.where(solved, np.asarray(x).T, y.T).T, found, nothing)
 
-    pending = np.arange(count)
+    pending = places
     if plan is not None:
         run(pending, plans.checked(plan, mixture), thorough=True)
         return results()
     # No plan gets under the rounding, so none is chosen for less.
-    aims = np.full(count, max(tol, 20 * np.finfo(dtype).eps))
-    last = np.zeros((count, 2 + dims * mixture.suits_lattice), int)
+    aims = np.full(batch, max(tol, 20 * np.finfo(dtype).eps))
+    last = np.zeros((batch, 2 + dims * mixture.suits_lattice), int)
     for round_ in range(MAX_ROUNDS):
         chosen = plans.choose(mixture, counts[pending], lengths[pending], aims[pending])
         # A lattice that nearly met tol is solved again thoroughly, which compiles nothing.

@@ -56,20 +56,21 @@ def _information(weights: np.ndarray, columns: np.ndarray, values: np.ndarray) -
 
 
 def solve_tables(
-    tables: Float[Array, "batch row column"], count: Array, tol: Array, lanes: int
+    tables: Float[Array, "batch row column"], wanted: Array, tol: Array, spread: batching.Spread
 ) -> Result:
     def kernel(table: Array, _: None) -> tuple[Result, None]:
         return solve_table(stored(table), tol), None
 
-    return batching.run_on(kernel, tables, jnp.arange(len(tables)), count, lanes)
+    return batching.run_on(kernel, tables, wanted, spread)
 
 
 def _solve_dense(channels: list[Any], shape: tuple[int, int, int], tol: np.ndarray) -> Result:
     tables = np.zeros(shape, checks.working_dtype())
-    for table, (rows, columns, values) in zip(tables, channels, strict=False):
-        table[rows, columns] = values
-    count = np.int32(len(channels))
-    return batching.call(solve_tables, tables[0].size, len(tables), tables, count, tol)
+    _, wanted, places = batching.deal(np.arange(len(channels)), len(tables))
+    for place, (rows, columns, values) in zip(places, channels, strict=True):
+        tables[place, rows, columns] = values
+    solved = batching.call(solve_tables, tables[0].size, len(tables), tables, wanted, tol)
+    return jax.tree.map(lambda x: x[places], solved)
 
 
 def _solve_sparse(
@@ -152,7 +153,8 @@ class Stack:
         dense = wanted & ~sparse
         for height, width in set(zip(heights[dense].tolist(), widths[dense].tolist(), strict=True)):
             members = np.flatnonzero(dense & (heights == height) & (widths == width))
-            batch = 1 if len(wanted) == 1 else max(BATCH_ENTRIES // (height * width), 1)
+            room = min(batching.accelerator_room(), 1024 * height * width) or BATCH_ENTRIES
+            batch = 1 if len(wanted) == 1 else batching.batch_size(room // (height * width))
             for group in np.split(members, range(batch, len(members), batch)):
                 yield (
                     group,
@@ -167,7 +169,7 @@ class Stack:
         originals, noisy = self._originals(), self.widths < np.diff(self.cuts)
         for members, solved in self._solve(noisy & (originals == np.arange(len(noisy))), tol):
             for field in "value", "error", "status":
-                getattr(result, field)[members] = getattr(solved, field)[: len(members)]
+                getattr(result, field)[members] = getattr(solved, field)
             which, row = np.nonzero(
                 np.arange(solved.distribution.shape[1]) < self.heights[members, None]
             )

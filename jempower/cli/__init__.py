@@ -4,12 +4,14 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace as Request
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import jempower
+from jempower.cli import cluster
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 
@@ -82,18 +84,39 @@ def map_(
     budget: Budget = None,
     power: Power = None,
     param: Param = None,
+    sweep: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=LOW:HIGH:N",
+            help="An extra axis over a parameter or sensor_std; or NAME=A,B,C. Repeatable.",
+        ),
+    ] = None,
     panel: Annotated[
         list[str] | None,
         Option(metavar="NAME", help='A panel to draw, like "in the car, bound for G". Repeatable.'),
     ] = None,
     out: Annotated[
         Path | None,
-        Option("--out", "-o", help="The NetCDF file; the PNG goes beside it. Default: MODEL.nc."),
+        Option(
+            "--out",
+            "-o",
+            help="FILE.nc, or RUN.zarr to write as it goes and to resume. The PNG goes beside it. "
+            "Default: MODEL.nc.",
+        ),
     ] = None,
     bits: Annotated[bool, Option("--bits", help="Draw and print in bits, not nats.")] = False,
     float64: Float64 = False,
+    coordinator: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="For several processes: where the first one listens."),
+    ] = None,
+    processes: Annotated[
+        int | None, Option(help="How many share the map. Default: as SLURM or MPI says.")
+    ] = None,
+    process_id: Annotated[int | None, Option(help="Which this one is, from 0.")] = None,
 ) -> None:
-    """Map a model's empowerment, and write it as a NetCDF file and a picture."""
+    """Map a model's empowerment on all devices, and write it with a picture."""
+    cluster.join(coordinator, processes, process_id)
     _run("mapping", locals())
 
 
@@ -220,7 +243,7 @@ def explore(
 def _run(module: str, arguments: dict[str, Any]) -> None:
     _set_up_jax(arguments.get("float64", False))
     command = importlib.import_module(f"jempower.cli.{module}")
-    command.run(command.Request(**arguments))
+    command.run(Request(**arguments))
 
 
 def _set_up_jax(float64: bool) -> None:

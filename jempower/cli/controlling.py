@@ -1,14 +1,13 @@
 """`jempower control`."""
 
 import contextlib
-import dataclasses
 import math
 import time
-from pathlib import Path
 from typing import Any
 
 from jempower import control, plot, storage
 from jempower.cli import models, options, output
+from jempower.cli.options import Request
 from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
 from jempower.systems.acrobot import SWING_UP
@@ -20,26 +19,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cartpole": {"start": "0,pi,0,0", "steps": 400, "horizon": 40, "power": 1.0},
     "taxi": {"start": "252"},
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The command's arguments, as typed."""
-
-    model: str
-    start: str | None
-    steps: int | None
-    horizon: int | None
-    hold: int | None
-    noise: str | None
-    tol: float | None
-    budget: int | None
-    power: float | None
-    param: list[str] | None
-    seed: int
-    out: Path | None
-    animate: Path | None
-    float64: bool
 
 
 def _agent(model: Model, request: Request) -> control.Agent:
@@ -89,7 +68,7 @@ def run(request: Request) -> None:
         options.state(model, request.start),
         100 if request.steps is None else request.steps,
     )
-    out = output.netcdf_path(request.out, f"{name}-control")
+    out = output.data_path(request.out, f"{name}-control")
     models.require_other_file(request.model, out)
     if request.animate and request.animate.suffix.lower() != ".gif":
         raise ValueError(f"--animate must end in .gif, got {str(request.animate)!r}")

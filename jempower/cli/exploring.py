@@ -1,6 +1,5 @@
 """`jempower explore`."""
 
-import dataclasses
 import functools
 import signal
 import sys
@@ -13,6 +12,7 @@ import numpy as np
 
 from jempower import exploration, plot, storage
 from jempower.cli import models, options, output
+from jempower.cli.options import Request
 from jempower.exploration import Exploration, Explorer
 from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
@@ -30,25 +30,6 @@ TABLE_DEFAULTS = {"explorer": "random,rdia,planner", "steps": "262144", "seeds":
 SIMULATOR_DEFAULTS = {"explorer": "optimistic", "steps": "600", "seeds": 2, "episode_steps": 200}
 PENDULUM_DEFAULTS = {"explorer": "optimistic,rmax", "start": "pi,0"}
 SAVE_EVERY = 5.0  # seconds
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The command's arguments, as typed."""
-
-    model: str
-    explorer: str | None
-    steps: str | None
-    seeds: int | None
-    start: str | None
-    episode_steps: int | None
-    horizon: int | None
-    hold: int | None
-    noise: str | None
-    param: list[str] | None
-    seed: int
-    out: Path | None
-    plot: Path | None
 
 
 def _explorer(name: str, model: Model, cost: Any, horizon: int | None) -> Explorer:
@@ -99,7 +80,7 @@ def run(request: Request) -> None:
     cost = swing_up_cost if pendulum else None
     names = options.names(str(request.explorer).lower()) or [""]
     explorers = {key: _explorer(key, model, cost, request.horizon) for key in names}
-    out = output.netcdf_path(request.out, f"{name}-exploration")
+    out = output.data_path(request.out, f"{name}-exploration")
     picture = request.plot or out.with_suffix(".png")
     if picture.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"--plot must end in .png, .pdf or .svg, got {str(picture)!r}")

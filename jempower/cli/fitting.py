@@ -1,41 +1,20 @@
 """`jempower fit`."""
 
-import dataclasses
 import math
 import re
 import time
-from pathlib import Path
 
 import numpy as np
 
 from jempower import gp, storage
 from jempower.cli import options, output
+from jempower.cli.options import Request
 from jempower.gp.columns import split_unit
 from jempower.gp.logs import Log
 from jempower.maps.grid import RESERVED
 
 # An angle that spans more turns than this is as likely to be in degrees as to be unwrapped.
 MOST_TURNS = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The command's arguments, as typed."""
-
-    log: Path
-    state: str
-    action: str
-    noise: str
-    next_state: str | None
-    episode: str | None
-    time: str | None
-    angle: list[str] | None
-    limit: list[str] | None
-    action_set: str | None
-    process_noise: bool
-    max_centres: int
-    check_excitation: bool
-    out: Path | None
 
 
 def _dimension(name: str, state: list[str], option: str) -> int:
@@ -95,7 +74,7 @@ def _axis_names(state: list[str]) -> list[str]:
 
 def run(request: Request) -> None:
     state, noise = options.names(request.state), options.noise(request.noise)
-    out = output.netcdf_path(request.out, f"{request.log.stem}-model")
+    out = output.data_path(request.out, f"{request.log.stem}-model")
     log = gp.read_log(
         request.log,
         state=state,

@@ -1,7 +1,6 @@
 """`jempower map`."""
 
 import contextlib
-import dataclasses
 import time
 from pathlib import Path
 
@@ -9,32 +8,15 @@ import numpy as np
 
 from jempower import storage
 from jempower.cli import models, options, output
+from jempower.cli.options import Request
 from jempower.lookahead.empowerment import Model
+from jempower.maps import hosts
 from jempower.maps.grid import Grid
-from jempower.maps.result import EmpowermentMap
+from jempower.maps.result import EmpowermentMap, Summary
 from jempower.maps.run import empowerment_map
 from jempower.models.tabular import TabularMDP
+from jempower.plot.maps import can_draw
 from jempower.results import shortfalls
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The command's arguments, as typed."""
-
-    model: str
-    grid: str | None
-    axis: list[str] | None
-    horizon: int | None
-    hold: int | None
-    noise: str | None
-    tol: float | None
-    budget: int | None
-    power: float | None
-    param: list[str] | None
-    panel: list[str] | None
-    out: Path | None
-    bits: bool
-    float64: bool
 
 
 def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:
@@ -62,18 +44,21 @@ def _place(result: EmpowermentMap, index: tuple) -> str:
     return f"row {row}, column {column}, {result.layout.panels[panel]}".removesuffix(", ")
 
 
-def _summary(result: EmpowermentMap, seconds: float, bits: bool) -> str:
+def _report(result: EmpowermentMap, found: Summary, seconds: float, bits: bool) -> str:
     unit, scale = ("bits", 1 / np.log(2)) if bits else ("nats", 1.0)
-    values, settings = result.value * scale, result.settings
-    peak = np.unravel_index(np.nanargmax(values), values.shape)
     return (
-        f"{settings['model']}: {' x '.join(map(str, values.shape))} states, "
-        f"horizon {settings['horizon']}, {seconds:.1f} s\n"
-        f"empowerment: {np.nanmin(values):.4f} to {np.nanmax(values):.4f} {unit}, "
-        f"mean {np.nanmean(values):.4f}, highest at {_place(result, peak)}\n"
-        f"error: at most {np.nanmax(result.error) * scale:.2g} {unit}; "
-        f"{result.tally()}"
+        f"{result.settings['model']}: {' x '.join(map(str, result.value.shape))} states, "
+        f"horizon {result.settings['horizon']}, {seconds:.1f} s\n"
+        f"empowerment: {found.least * scale:.4f} to {found.most * scale:.4f} {unit}, "
+        f"mean {found.mean * scale:.4f}, highest at {_place(result, found.peak)}\n"
+        f"error: at most {found.error * scale:.2g} {unit}; {result.tally()}"
     )
+
+
+def _require_writable(out: Path, stored: bool) -> None:
+    """Called first, so that a bad path costs no work."""
+    for path in [out] * (not stored) + [out.with_suffix(".png")]:
+        storage.require_writable(path)
 
 
 def run(request: Request) -> None:
@@ -85,24 +70,30 @@ def run(request: Request) -> None:
         else request.horizon
     )
     # A model's own file must not be taken for the map's.
-    out = output.netcdf_path(request.out, f"{name}-map" if models.is_file(request.model) else name)
+    name = f"{name}-map" if models.is_file(request.model) else name
+    out = output.data_path(request.out, name, (".nc", ".zarr"))
     models.require_other_file(request.model, out)
-    paths = [out] if grid and len(grid.axes) > 2 else [out, out.with_suffix(".png")]
+    stored, first = out.suffix.lower() == ".zarr", hosts.place()[0] == 0
+    settings = {key: getattr(request, key) for key in ("tol", "budget", "power")}
+    settings |= {"sweep": options.sweep(request.sweep or []), "out": out if stored else None}
+    hosts.from_first(lambda: _require_writable(out, stored))
 
-    with output.remarks(), contextlib.ExitStack() as stack:
-        # Opened first, so that a bad path costs no work. Files are replaced once all are whole.
-        data_file, *picture_file = [stack.enter_context(storage.replacing(path)) for path in paths]
+    with output.remarks(shown=first), contextlib.ExitStack() as stack:
         began = time.perf_counter()
-        result = empowerment_map(
-            model, grid, horizon, tol=request.tol, budget=request.budget, power=request.power
-        )
+        result = empowerment_map(model, grid, horizon, **settings)
         seconds = time.perf_counter() - began
-        if np.isnan(result.value).all():
+        if (found := result.summary()) is None:
             raise ValueError("; ".join(shortfalls(result)))
-        result.save(data_file)
-        if picture_file:
-            output.save_picture(result.plot(bits=request.bits, panels=request.panel), *picture_file)
+        if not first:
+            return
+        # Files are replaced once all are whole.
+        if not stored:
+            result.save(stack.enter_context(storage.replacing(out)))
+        picture = out.with_suffix(".png") if can_draw(result) else None
+        if picture:
+            axes = result.plot(bits=request.bits, panels=request.panel)
+            output.save_picture(axes, stack.enter_context(storage.replacing(picture)))
 
-    print(_summary(result, seconds, request.bits))
-    no_picture = "" if picture_file else " (a picture needs one or two axes)"
-    print(f"wrote {' and '.join(map(str, paths))}{no_picture}")
+    print(_report(result, found, seconds, request.bits))
+    also = f"and {picture}" if picture else "(a picture needs one or two axes)"
+    print(f"wrote {out} {also}")

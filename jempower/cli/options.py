@@ -1,14 +1,16 @@
 """From the command's option strings to numbers and grids."""
 
-import dataclasses
 import math
 import re
+from types import SimpleNamespace
 from typing import Any
 
 from jempower.maps.grid import Grid
 from jempower.models.simulator import Simulator
 
 DEFAULT_POINTS = 100
+# A command's arguments as typed, under the names that `jempower.cli` declares.
+Request = SimpleNamespace
 
 
 def number(text: str, option: str) -> float:
@@ -62,15 +64,28 @@ def state(model: Any, text: str | None) -> Any:
     return numbers if model.state_ndim else numbers[0]
 
 
-def with_defaults(request: Any, defaults: dict[str, Any]) -> Any:
+def with_defaults(request: Request, defaults: dict[str, Any]) -> Request:
     """The request with these values for the options that were not given."""
     missing = {key: value for key, value in defaults.items() if getattr(request, key) is None}
-    return dataclasses.replace(request, **missing)
+    return Request(**vars(request) | missing)
 
 
 def noise(text: str) -> float | list[float]:
     values = [number(part, "--noise") for part in text.split(",")]
     return values[0] if len(values) == 1 else values
+
+
+def sweep(texts: list[str]) -> dict[str, Any]:
+    """--sweep options as `(low, high, count)` or lists."""
+    axes: dict[str, Any] = {}
+    for name, text in assignments(texts, "--sweep").items():
+        values = [
+            number(part, f"--sweep {name}") for part in text.split(":" if ":" in text else ",")
+        ]
+        if ":" in text and len(values) != 3:
+            raise ValueError(f"--sweep expected {name}=LOW:HIGH:N or {name}=A,B,C, got {text!r}")
+        axes["sensor_std" if name == "noise" else name] = tuple(values) if ":" in text else values
+    return axes
 
 
 def grid(model: Simulator, counts_text: str | None, axes: list[str]) -> Grid:

@@ -12,20 +12,20 @@ import numpy as np
 from jempower.results import AccuracyWarning
 
 
-def netcdf_path(given: Path | None, name: str) -> Path:
+def data_path(given: Path | None, name: str, suffixes: tuple[str, ...] = (".nc",)) -> Path:
     out = given or Path(f"{name}.nc")
-    if out.suffix.lower() != ".nc":
-        raise ValueError(f"--out must end in .nc, got {str(out)!r}")
+    if out.suffix.lower() not in suffixes:
+        raise ValueError(f"--out must end in {' or '.join(suffixes)}, got {str(out)!r}")
     return out
 
 
 @contextlib.contextmanager
-def remarks() -> Iterator[None]:
+def remarks(shown: bool = True) -> Iterator[None]:
     """Print the block's warnings as one line each, if it succeeds."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         yield
-    for message in dict.fromkeys(str(remark.message) for remark in caught):
+    for message in dict.fromkeys(str(remark.message) for remark in caught if shown):
         print(f"warning: {message}", file=sys.stderr)
 
 

@@ -195,9 +195,8 @@ class Empowered(Planner):
         def solve(state: Array, _: None) -> tuple[Array, None]:
             return empowerment(model, state, self.horizon, tol=0.01).value, None
 
-        members = jnp.nonzero(stale, size=count, fill_value=count)[0]
-        found = batching.run_on(solve, jnp.arange(count), members, stale.sum(), 1)
-        known = known.at[members].set(found, mode="drop")
+        found = batching.run_on(solve, jnp.arange(count), stale, batching.Spread())
+        known = jnp.where(stale, found, known)
         rewards = self._optimistic(known.repeat(self.num_actions), counts.totals)
         return memory.own._replace(rewards=rewards, extra=(known, jnp.where(stale, now, then)))
 

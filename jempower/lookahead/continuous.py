@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jempower import checks
 from jempower.channels import batching, planned, plans, solver, traced
@@ -15,31 +15,34 @@ from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
 from jempower.lookahead import pruning, tree
 from jempower.lookahead.outcomes import Fate, outcomes, with_fate
+from jempower.models import sweeps
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
 
 _with_fates = jax.jit(jax.vmap(with_fate))
 
 
-@functools.partial(jax.jit, static_argnames=("horizon", "lanes", "tidy", "budget"))
+@functools.partial(jax.jit, static_argnames=("horizon", "spread", "tidy", "budget", "swept"))
 def survey(
     model: Simulator,
-    states: Float[Array, "batch dim"],
-    count: Int[Array, ""],
+    states: Float[Array, "batch column"],
+    wanted: Bool[Array, " batch"],
     tol: Array,
+    *,
     horizon: int,
-    lanes: int,
-    tidy: bool,
+    spread: batching.Spread,
+    tidy: bool = False,
     policy: Float[Array, " sequence"] | None = None,
     budget: int | None = None,
+    swept: tuple[str, ...] = (),
 ) -> tuple[Problem, Fate]:
-    """The problems of the first `count` states. With `tidy`, equal outcomes are always merged."""
+    """The problems of the wanted states. With `tidy`, equal outcomes are always merged."""
 
-    def one(state: Array, _: None) -> tuple[tuple[Problem, Fate], None]:
-        mixture, fate = outcomes(model, state, horizon, budget)
+    def one(model: Simulator, row: Array, _: None) -> tuple[tuple[Problem, Fate], None]:
+        mixture, fate = outcomes(*sweeps.split(model, row, swept), horizon, budget)
         return (Problem.of(mixture, tol, tidy, policy), fate), None
 
-    return batching.run_on(one, states, jnp.arange(len(states)), count, lanes)
+    return batching.run_on(one, states, wanted, spread, common=(model,))
 
 
 class ContinuousLookahead:
@@ -66,11 +69,9 @@ class ContinuousLookahead:
         self.tol = checks.tolerance(tol, plans.default_tol(observed))
         # States in a chunk: enough to hide the cost of a call. Their rollouts go in groups that
         # stay in a CPU's cache.
-        leaves, group = (2**17, 2**12) if jax.default_backend() == "cpu" else (2**22, 2**20)
-        size = max(self.count, 128) * max(numbers // 4, 1)
-        size *= 1 if self.budget is None else -(-horizon // 16)
-        self._lanes = max(group // size, 1)
-        self.chunk = self._lanes * max(leaves // (size * self._lanes), 1)
+        self._size = max(self.count, 128) * max(numbers // 4, 1)
+        self._size *= 1 if self.budget is None else -(-horizon // 16)
+        self.chunk = batching.batch_size((batching.accelerator_room() // 64 or 2**17) // self._size)
 
     @property
     def sequences(self) -> AnyArray:
@@ -81,20 +82,13 @@ class ContinuousLookahead:
         """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
         state = state.astype(checks.working_dtype())
         if not checks.is_traced(self.model, state, self.tol):
+            options = {"horizon": self.horizon, "budget": self.budget, "spread": batching.Spread()}
             surveyed = survey(
-                self.model,
-                state[None],
-                np.int32(1),
-                self.tol,
-                self.horizon,
-                1,
-                True,
-                None,
-                self.budget,
+                self.model, state[None], np.ones(1, bool), self.tol, tidy=True, **options
             )
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
-                result = jax.tree.map(lambda x: x[0], self._solve(surveyed, 1, True)[0])
+                result = jax.tree.map(lambda x: x[0], self._solve(surveyed, np.arange(1), True)[0])
                 kept = result.distribution != 0
                 sequences = result.sequences if self.budget else self.sequences
                 return dataclasses.replace(
@@ -107,26 +101,25 @@ class ContinuousLookahead:
             return result
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
 
-    def _survey(self, states: np.ndarray, policy: np.ndarray | None = None) -> tuple[Problem, Fate]:
-        padded = np.zeros((self.chunk, states.shape[1]), checks.working_dtype())
-        padded[: len(states)], padded[len(states) :] = states, states[-1]
-        count = np.int32(len(states))
-        return survey(
-            self.model,
-            padded,
-            count,
-            self.tol,
-            self.horizon,
-            self._lanes,
-            False,
-            policy,
-            self.budget,
-        )
+    def _survey(
+        self, states: np.ndarray, policy: np.ndarray | None = None, swept: tuple[str, ...] = ()
+    ) -> tuple[tuple[Problem, Fate], np.ndarray]:
+        """A whole batch, and the places of these states in it."""
+        dealt, wanted, places = batching.deal(states.astype(checks.working_dtype()), self.chunk)
+        spread = batching.Spread.of(self.chunk, self._size, 2**12)
+        model = spread.replicated(self.model)
+        options = {"horizon": self.horizon, "budget": self.budget, "policy": policy, "swept": swept}
+        return survey(model, dealt, wanted, self.tol, spread=spread, **options), places
 
-    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
-        """Up to `chunk` concrete states, and the greatest value that each could have had."""
-        solved = self._solve(self._survey(states), len(states), weights)
-        result, ceilings = jax.tree.map(lambda x: x[: len(states)], solved)
+    def many(
+        self, states: np.ndarray, weights: bool, swept: tuple[str, ...] = ()
+    ) -> tuple[Result, np.ndarray]:
+        """Up to `chunk` concrete states, and the greatest value that each could have had.
+
+        Each state is followed by its values of the parameters that are `swept`.
+        """
+        surveyed, places = self._survey(states, swept=swept)
+        result, ceilings = jax.tree.map(lambda x: x[places], self._solve(surveyed, places, weights))
         if not weights:
             result = dataclasses.replace(result, distribution=None, sequences=None)
         return result, ceilings
@@ -135,8 +128,8 @@ class ContinuousLookahead:
         """Mutual information under chances for each action at every step, or for each sequence."""
         if len(policy) < self.count:
             policy = policy[self.sequences].prod(1)
-        problems, fates = self._survey(states, policy)
-        found = planned.solve(problems, len(states), self.tol, self.plan, 0)
+        (problems, fates), places = self._survey(states, policy)
+        found = planned.solve(problems, places, self.tol, self.plan, 0)
         # Whether a sequence fails is seen for certain, and the survivors' channel tells the rest.
         alive = np.clip(np.asarray(problems.policy).sum(1), 0, 1) if self.model.terminal else 1.0
         chances = np.maximum(np.array([alive, 1 - alive], float), 1e-300)
@@ -145,7 +138,7 @@ class ContinuousLookahead:
         status = np.where(sound, found.status, fates.status)
         value, error = np.where(sound, [value, found.error], np.nan)
         result = Result(value, error, status, uncertainty=fates.uncertainty)
-        return jax.tree.map(lambda x: np.asarray(x)[: len(states)], result)
+        return jax.tree.map(lambda x: np.asarray(x)[places], result)
 
     def first_action_classes(self, state: np.ndarray, within: float) -> np.ndarray:
         """Equal labels for first actions whose outcomes are `within` so many deviations."""
@@ -167,10 +160,10 @@ class ContinuousLookahead:
         return labels
 
     def _solve(
-        self, surveyed: tuple[Problem, Fate], count: int, weights: bool
+        self, surveyed: tuple[Problem, Fate], places: np.ndarray, weights: bool
     ) -> tuple[Result, np.ndarray]:
         problems, fates = surveyed
-        results = planned.solve(problems, count, self.tol, self.plan, self.count * weights)
+        results = planned.solve(problems, places, self.tol, self.plan, self.count * weights)
         ceilings = np.log(
             np.maximum(np.asarray(problems.distinct) + (np.asarray(fates.failure) >= 0), 1)
         )

@@ -10,10 +10,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.channels import plans, solver
+from jempower.channels import batching, plans, solver
 from jempower.channels.arithmetic import cholesky, invert_triangular, product
 from jempower.channels.water_filling import water_fill
 from jempower.lookahead import tree
+from jempower.models import sweeps
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
 
@@ -91,9 +92,21 @@ def solve(model: Simulator, state: Array, power: Array, tol: Array, horizon: int
     return solver.invalidate(result, ~valid | ~jnp.isfinite(result.error), status)
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
-def _solve_all(model: Simulator, states: Array, power: Array, tol: Array, horizon: int) -> Result:
-    return jax.vmap(lambda state: solve(model, state, power, tol, horizon))(states)
+@functools.partial(jax.jit, static_argnames=("horizon", "spread", "swept"))
+def solve_all(
+    model: Simulator,
+    states: Array,
+    wanted: Array,
+    power: Array,
+    tol: Array,
+    horizon: int,
+    spread: batching.Spread,
+    swept: tuple[str, ...] = (),
+) -> Result:
+    def one(model: Simulator, row: Array, _: None) -> tuple[Result, None]:
+        return solve(*sweeps.split(model, row, swept), power, tol, horizon), None
+
+    return batching.run_on(one, states, wanted, spread, common=(model,))
 
 
 class LinearLookahead:
@@ -111,20 +124,22 @@ class LinearLookahead:
                 f"{horizon * model.hold:,} steps need {entries:.2g} numbers for their slopes, and "
                 f"the limit is {MAX_ENTRIES:.2g}; shorten the horizon"
             )
-        room = 2**18 if jax.default_backend() == "cpu" else 2**25
-        self.chunk = int(np.clip(room // entries, 1, room // 256))
+        room = batching.accelerator_room() // 8 or 2**18
+        self.chunk = batching.batch_size(min(room // entries, room // 256))
 
     def one(self, state: AnyArray) -> Result:
         return solve(
             self.model, state.astype(checks.working_dtype()), self.power, self.tol, self.horizon
         )
 
-    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
+    def many(
+        self, states: np.ndarray, weights: bool, swept: tuple[str, ...] = ()
+    ) -> tuple[Result, np.ndarray]:
         """Up to `chunk` concrete states. No value has a ceiling."""
         if weights:
             raise ValueError("continuous actions have no list of sequences to keep weights for")
-        padded = np.pad(states, [(0, self.chunk - len(states)), (0, 0)], "edge")
-        found = _solve_all(
-            self.model, padded.astype(checks.working_dtype()), self.power, self.tol, self.horizon
-        )
-        return jax.tree.map(lambda x: np.asarray(x)[: len(states)], found), np.zeros(len(states))
+        dealt, wanted, places = batching.deal(states.astype(checks.working_dtype()), self.chunk)
+        spread = batching.Spread.of(self.chunk, 1, self.chunk)
+        settings = self.power, self.tol, self.horizon, spread, swept
+        found = solve_all(spread.replicated(self.model), dealt, wanted, *settings)
+        return jax.tree.map(lambda x: np.asarray(x)[places], found), np.zeros(len(states))

@@ -1,7 +1,9 @@
-"""Maps as xarray datasets and NetCDF files."""
+"""Maps as xarray datasets and files."""
 
 import json
 import os
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,6 +15,8 @@ from jempower.models.layout import Layout
 from jempower.results import Status
 
 FORMAT, FORMAT_VERSION = "jempower map", 1
+# The status, in a store, of a state that is still to be computed.
+PENDING = -1
 
 
 def to_dataset(result: EmpowermentMap) -> xr.Dataset:
@@ -21,8 +25,11 @@ def to_dataset(result: EmpowermentMap) -> xr.Dataset:
     attrs = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": result.settings_json}
     coords: dict[str, tuple] = {}
     if result.grid is None:
-        dims = tuple(f"batch_{k}" for k in range(result.value.ndim))
-        coords["states"] = ((*dims, "dim")[: result.states.ndim], result.states)
+        sweep = settings.get("sweep", {})
+        batch = tuple(f"batch_{k}" for k in range(result.value.ndim - len(sweep)))
+        dims = (*sweep, *batch)
+        coords = {name: ((name,), values) for name, values in sweep.items()}
+        coords["states"] = ((*batch, "dim")[: result.states.ndim], result.states)
     else:
         dims = tuple(result.grid.axes)
         attrs["grid"] = json.dumps(list(result.grid.dimensions))
@@ -51,13 +58,48 @@ def to_dataset(result: EmpowermentMap) -> xr.Dataset:
     return xr.Dataset(variables, coords, attrs)
 
 
+def is_store(path: str | os.PathLike) -> bool:
+    return Path(path).suffix.lower() == ".zarr"
+
+
+def open_store(path: str | os.PathLike) -> xr.Dataset:
+    """A map's Zarr store, finished or not. Its arrays are read when they are used."""
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"there is no store {path}")
+    try:
+        # Zarr's format 2 has a codec that unpickles.
+        options: dict[str, Any] = {"zarr_format": 3, "consolidated": False, "decode_cf": False}
+        data = xr.open_dataset(Path(path), engine="zarr", **options)
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"{path} is not a {FORMAT}: it is no readable Zarr store") from error
+    storage.require_format(data.attrs, path, FORMAT, FORMAT_VERSION)
+    return data
+
+
+def _load_store(path: str | os.PathLike) -> xr.Dataset:
+    data, remedy = open_store(path), "repeat the run that made it, and it will do what is missing"
+    try:
+        data.load()
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged; {remedy}") from error
+    storage.require_variables(data, ("value", "error", "status"), path)
+    lost = (data.value.isnull() | data.error.isnull()) & (data.status == Status.CONVERGED)
+    if (missing := int(((data.status == PENDING) | lost).sum())) or not data.attrs.get("complete"):
+        raise ValueError(
+            f"{path} is unfinished, with {missing:,} of {data.status.size:,} states to go; {remedy}"
+        )
+    return data
+
+
 def save_map(result: EmpowermentMap, path: str | os.PathLike) -> None:
+    if is_store(path):
+        raise ValueError(f"save writes NetCDF; for {path}, give empowerment_map the option out=")
     storage.save(to_dataset(result), path)
 
 
 def load_map(path: str | os.PathLike) -> EmpowermentMap:
-    """Read a map that `EmpowermentMap.save` or the command wrote."""
-    data = storage.load(path, FORMAT, FORMAT_VERSION)
+    """Read a map that `EmpowermentMap.save`, `out=` or the command wrote, if it is finished."""
+    data = _load_store(path) if os.path.isdir(path) else storage.load(path, FORMAT, FORMAT_VERSION)
     grid = None
     if "grid" in data.attrs:
         grid = Grid(**{name: data[name].values for name in json.loads(data.attrs["grid"])})

@@ -69,6 +69,8 @@ def hubs(model: Model, result: EmpowermentMap) -> np.ndarray:
         return _peaks(value, error, *model.transitions.pattern(model.num_actions).nonzero())
     if result.grid is None:
         raise ValueError("hubs needs a map that was made on a Grid")
+    if "sweep" in result.settings:
+        raise ValueError("hubs needs the map of one model, not a sweep")
     peaks = _peaks(value, error, *_grid_edges(result.grid, result.settings["periods"]))
     names = result.grid.state_names(model)
     states = result.grid.states(names, peaks)

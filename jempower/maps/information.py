@@ -11,6 +11,7 @@ from jempower.channels import discrete, stacked
 from jempower.lookahead import tree
 from jempower.lookahead.empowerment import Model
 from jempower.lookahead.linearised import LinearLookahead
+from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
@@ -74,8 +75,8 @@ def mutual_information(
         lookahead = job.lookahead
         assert not isinstance(lookahead, LinearLookahead)
         policy = _policy(distribution, source.num_actions, horizon)
-        result = job.run(
-            lambda chunk: lookahead.information(chunk, policy), "mutual information", progress
+        result = compute(
+            job, lambda chunk: lookahead.information(chunk, policy), "mutual information", progress
         )
     else:
         rows = discrete.as_channel(source).astype(float)

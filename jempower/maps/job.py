@@ -1,9 +1,9 @@
-"""Running a function over many states in chunks, and gathering a map."""
+"""What a map is asked to compute: a model, its states and the settings, all checked."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,18 +11,15 @@ import numpy as np
 
 from jempower import __version__, checks
 from jempower.channels.plans import Plan
-from jempower.lookahead import tabular
-from jempower.lookahead.empowerment import Model, lookahead_for, refuse_if_too_large, require_model
+from jempower.lookahead.empowerment import Model, lookahead_for, require_model
 from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
-from jempower.maps.workers import even_chunk, run_chunks
+from jempower.models import functions, sweeps
 from jempower.models.tabular import TabularMDP
 from jempower.results import Result
 
-MAX_KEPT_BYTES = 2**31
 
-
-def _describe(model: Model, names: tuple[str, ...]) -> dict[str, Any]:
+def _describe(model: Model, names: tuple[str, ...], swept: Mapping) -> dict[str, Any]:
     """What a file records of a model. Large arrays, such as a network's, are given by shape."""
     if isinstance(model, TabularMDP):
         sizes = {"num_states": model.num_states, "num_actions": model.num_actions}
@@ -35,8 +32,9 @@ def _describe(model: Model, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: entry for name, entry in zip(names, entries or (), strict=False) if entry}
 
     params = [] if model.learned else jax.tree.leaves_with_path(model.params)
+    params = [(path, x) for path, x in params if sweeps.name_of(path) not in swept]
     noise = {} if model.process_std is None else {"process_std": brief(model.process_std)}
-    return noise | {
+    described = noise | {
         "model": model.name,
         "actions": brief(model.actions),
         "hold": model.hold,
@@ -47,10 +45,19 @@ def _describe(model: Model, names: tuple[str, ...]) -> dict[str, Any]:
         "periods": by_name(model.periods),
         "units": by_name(model.units),
     }
+    return {key: x for key, x in described.items() if key not in sweeps.NOISES or key not in swept}
+
+
+def _sweep_axes(sweep: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
+    if not isinstance(sweep, Mapping | None):
+        raise TypeError(f"sweep must be a dict, such as {{'mass': [1, 2]}}; got {sweep!r:.60}")
+    if held := [name for name, spec in (sweep or {}).items() if not np.iterable(spec)]:
+        raise ValueError(f"the sweep of {held[0]} must be (low, high, count) or a list of values")
+    return Grid(**sweep).axes if sweep else {}
 
 
 class Job:
-    """A model and its states, checked, and the means to run a function over them in chunks."""
+    """A map's states are numbered in row-major order, and made only when they are asked for."""
 
     def __init__(
         self,
@@ -61,12 +68,15 @@ class Job:
         plan: Plan | None,
         budget: Any = None,
         power: Any = None,
+        sweep: Mapping[str, Any] | None = None,
     ) -> None:
         require_model(model)
         if checks.is_traced(model, states if isinstance(states, jax.Array) else None, tol, power):
             raise TypeError("a map cannot be traced; use jax.vmap over empowerment instead")
         self.model, self.grid, self.states = model, None, None
         self.names: tuple[str, ...] = ()
+        self.sweep = _sweep_axes(sweep)
+        solved = sweeps.prepare(model, self.sweep) if self.sweep else model
         if isinstance(model, TabularMDP):
             if isinstance(states, Grid):
                 raise TypeError(
@@ -76,6 +86,9 @@ class Job:
         elif states is None or isinstance(states, Grid):
             self.grid = states or Grid.of(model)
             self.names = self.grid.state_names(model)
+            if clashes := [name for name in self.sweep if name in self.names]:
+                raise ValueError(f"{clashes[0]} names both a sweep and a dimension of the state")
+            self.grid = Grid(**self.sweep, **self.grid.dimensions)
             self.shape, each = self.grid.shape, (len(self.names),)
         else:
             self.names = model.names or ()
@@ -84,75 +97,63 @@ class Job:
             batch_ndim = self.states.ndim - model.state_ndim
             self.shape, each = self.states.shape[:batch_ndim], self.states.shape[batch_ndim:]
             self._flat = self.states.reshape(-1, *each)
+            self.shape = (*map(len, self.sweep.values()), *self.shape)
         self.total = math.prod(self.shape)
         require_room(self.total)
-        self.lookahead = lookahead_for(model, each, horizon, tol, plan, budget, power)
-        options = {"budget": self.lookahead.budget, "power": power and float(power)}
-        self.options = {key: value for key, value in options.items() if value}
+        self.lookahead = lookahead_for(solved, each, horizon, tol, plan, budget, power)
+        swept = {name: values.tolist() for name, values in self.sweep.items()}
+        options = {"budget": self.lookahead.budget, "power": power and float(power), "sweep": swept}
+        self.plan, self.settings = plan, _describe(model, self.names, swept)
+        self.settings |= {"horizon": self.lookahead.horizon, "tol": float(self.lookahead.tol)}
+        self.settings |= {key: value for key, value in options.items() if value}
 
-    def run(
-        self, solve: Callable[[np.ndarray], Result], quantity: str, progress: bool | None
-    ) -> EmpowermentMap:
-        """`solve` on every chunk of states, gathered into a map."""
-        lookahead, dtype = self.lookahead, checks.working_dtype()
-        value, error, status = (np.empty(self.total, t) for t in (dtype, dtype, np.int8))
-        uncertainty = np.empty(self.total, dtype) if getattr(self.model, "learned", False) else None
-        kept: dict[int, Result] = {}
+    @property
+    def fields(self) -> dict[str, np.dtype]:
+        """What is found for each state."""
+        dtype = checks.working_dtype()
+        doubt = {"uncertainty": dtype} if getattr(self.model, "learned", False) else {}
+        return {"value": dtype, "error": dtype, "status": np.dtype(np.int8)} | doubt
 
-        def work(start: int, stop: int) -> None:
-            part = solve(
-                self.grid.states(self.names, np.arange(start, stop))
-                if self.grid
-                else self._flat[start:stop]
-            )
-            if start == 0:
-                refuse_if_too_large(part.status, lookahead.horizon)
-            value[start:stop], error[start:stop], status[start:stop] = (
-                part.value,
-                part.error,
-                part.status,
-            )
-            if uncertainty is not None:
-                uncertainty[start:stop] = part.uncertainty
-            if part.distribution is not None:
-                size = sum(x.nbytes for x in jax.tree.leaves(part)) / (stop - start) * self.total
-                if size > MAX_KEPT_BYTES:
-                    raise checks.TooLargeError(
-                        f"keeping the distributions of {self.total:,} states needs "
-                        f"{size / 2**30:,.1f} GiB; map fewer, or leave distributions=False"
-                    )
-                kept[start] = jax.tree.map(np.copy, part)
+    def rows(self, numbers: np.ndarray) -> np.ndarray:
+        """These states, each followed by its values of the swept parameters."""
+        if self.grid:
+            return self.grid.states((*self.names, *self.sweep), numbers)
+        if not self.sweep:
+            return self._flat[numbers]
+        points, states = np.divmod(numbers, len(self._flat))
+        return np.hstack([self._flat[states], Grid(**self.sweep).states(tuple(self.sweep), points)])
 
-        run_chunks(work, self.total, even_chunk(self.total, lookahead.chunk), progress)
-
-        def shaped(x: np.ndarray) -> np.ndarray:
-            return x.reshape((*self.shape, *x.shape[1:]))
-
-        weights = sequences = layout = None
-        if kept:
-            whole = tabular.join([kept[start] for start in sorted(kept)])
-            weights = shaped(whole.distribution)
-            sequences = lookahead.sequences if whole.sequences is None else shaped(whole.sequences)
-        if isinstance(self.model, TabularMDP) and self.model.layout is not None:
-            layout = dataclasses.replace(
-                self.model.layout, cells=self.model.layout.cells[self.states]
-            )
-        settings = _describe(self.model, self.names)
-        settings |= {
-            "quantity": quantity,
-            "horizon": lookahead.horizon,
-            "tol": float(lookahead.tol),
+    def identity(self) -> dict[str, Any]:
+        """All that decides the values, as JSON holds it. It is the same in every process."""
+        model = self.lookahead.model
+        arrays, text = jax.tree.leaves(model), ""
+        if not isinstance(model, TabularMDP):
+            text = f"{model.code} {model.sensor_periods}"
+            if model.code.endswith(functions.OPAQUE) and self.total:
+                # Python's own code is known only by what it does, at a few of the states.
+                rows = self.rows(np.linspace(0, self.total - 1, 14).astype(int))
+                states = rows[:, : rows.shape[1] - len(self.sweep)]
+                arrays += [x for k, state in enumerate(states) for x in model.exercise(state, k)]
+        axes = self.grid.dimensions if self.grid else {"states": self.states}
+        identity = self.settings | {
+            "dynamics": functions.digest(arrays, text),
+            "states": functions.digest(axes.values(), str(list(axes))),
+            "plan": self.plan and dataclasses.asdict(self.plan),
+            "precision": checks.working_dtype().name,
         }
-        settings |= self.options
+        return json.loads(json.dumps(identity))
+
+    def result(self, found: Result, quantity: str) -> EmpowermentMap:
+        """The map of results that are in the order of the states' numbers."""
+        found = jax.tree.map(lambda x: x.reshape((*self.shape, *x.shape[1:])), found)
+        sequences, layout = found.sequences, getattr(self.model, "layout", None)
+        if sequences is None and found.distribution is not None:
+            sequences = self.lookahead.sequences
+        settings = self.settings | {"quantity": quantity, "jempower": __version__}
         return EmpowermentMap(
-            value=shaped(value),
-            error=shaped(error),
-            status=shaped(status),
-            uncertainty=None if uncertainty is None else shaped(uncertainty),
+            **vars(found) | {"sequences": sequences},
             grid=self.grid,
             states=self.states,
-            layout=layout,
-            distribution=weights,
-            sequences=sequences,
-            settings_json=json.dumps(settings | {"jempower": __version__}),
+            layout=layout and dataclasses.replace(layout, cells=layout.cells[self.states]),
+            settings_json=json.dumps(settings),
         )

@@ -2,23 +2,33 @@
 
 import json
 import os
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jempower import checks
+from jempower import checks, storage
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.layout import Layout
-from jempower.results import AnyArray, Estimate, Status
+from jempower.results import AnyArray, Estimate, Status, census
 
 if TYPE_CHECKING:
     import xarray
 
 MOST_UNCERTAINTY = 0.2
+
+
+class Summary(NamedTuple):
+    """Of the states that have a value, in nats. `peak` is the index of the highest."""
+
+    least: float
+    mean: float
+    most: float
+    peak: tuple[int, ...]
+    error: float
 
 
 class EmpowermentMap(Estimate):
@@ -51,6 +61,12 @@ class EmpowermentMap(Estimate):
         return self.uncertainty > MOST_UNCERTAINTY
 
     @property
+    def thin_count(self) -> int:
+        if self.uncertainty is None:
+            return 0
+        return sum(int(np.sum(x > MOST_UNCERTAINTY)) for (x,) in storage.slabs(self.uncertainty))
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The model's description, the horizon and the tolerance."""
         return json.loads(self.settings_json)
@@ -61,24 +77,35 @@ class EmpowermentMap(Estimate):
     def __repr__(self) -> str:
         if checks.is_traced(self):
             return f"EmpowermentMap(shape={self.value.shape}, traced)"
-        finite = np.isfinite(self.value)
-        summary = "no values"
-        if finite.any():
-            values = self.value[finite]
-            summary = f"{values.min():.4f} to {values.max():.4f} nats, "
-            summary += f"error at most {self.error[finite].max():.2g}"
-        return f"EmpowermentMap(shape={self.value.shape}, {summary}, {self.tally()})"
+        values = "no values"
+        if found := self.summary():
+            values = f"{found.least:.4f} to {found.most:.4f} nats, error at most {found.error:.2g}"
+        return f"EmpowermentMap(shape={self.value.shape}, {values}, {self.tally()})"
+
+    def summary(self) -> Summary | None:
+        """The range and mean of the values, and the greatest error. None if there are no values."""
+        rows = [
+            (np.nanmin(x), np.nanmax(x), np.nanmax(error), np.nansum(x, dtype=float), known, top)
+            for k, (x, error) in enumerate(storage.slabs(self.value, self.error))
+            if (known := np.sum(~np.isnan(x)))
+            for top in [k * storage.SLAB + np.nanargmax(x)]
+        ]
+        if not rows:
+            return None
+        least, most, errors, sums, counts, tops = np.array(rows, float).T
+        peak = tuple(map(int, np.unravel_index(int(tops[most.argmax()]), self.value.shape)))
+        return Summary(least.min(), sums.sum() / counts.sum(), most.max(), peak, errors.max())
 
     def tally(self) -> str:
         """How many states converged, are lower bounds, or rest on thin data."""
+        found = census(self)[0]
         counts = {
-            "lower bounds": np.isin(self.status, [Status.LOWER_BOUND, Status.BUDGET_LIMIT]).sum(),
-            "with thin data": self.thin.sum(),
+            "lower bounds": found[Status.LOWER_BOUND] + found[Status.BUDGET_LIMIT],
+            "with thin data": self.thin_count,
         }
         parts = [f"{count:,} {kind}" for kind, count in counts.items() if count]
-        return ", ".join(
-            [f"{self.converged.sum():,} of {self.value.size:,} states converged", *parts]
-        )
+        converged = f"{found[Status.CONVERGED]:,} of {self.value.size:,} states converged"
+        return ", ".join([converged, *parts])
 
     def interpolate(self, points: Any, *, outside: Literal["nan", "nearest"] = "nan") -> Array:
         """Look up values between the grid's states, linearly. Works under jit, vmap and grad.

@@ -12,14 +12,14 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import jax
 
-from jempower.channels.batching import BLOCK
+from jempower.channels.batching import BLOCK, accelerator_room, devices
 
 QUIET_SECONDS = 2.0
 
 
 def thread_count() -> int:
     """One for each core. For an accelerator, two: one plans while the other's kernel runs."""
-    if jax.default_backend() != "cpu":
+    if accelerator_room():
         return 2
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -49,13 +49,14 @@ def progress_bar(total: int, wanted: bool | None, label: str) -> Iterator[Callab
         yield report
 
 
-def even_chunk(total: int, most: int) -> int:
-    """A chunk of at most `most` states, in whole blocks, that keeps every thread equally busy."""
-    if most < BLOCK:
+def even_chunk(total: int, most: int, processes: int = 1) -> int:
+    """A chunk of at most `most` states that keeps every thread and device equally busy."""
+    unit, workers = BLOCK * len(devices()), thread_count() * processes
+    if most < unit:
         return most
-    blocks, threads = math.ceil(total / BLOCK), thread_count()
-    rounds = max(math.ceil(blocks / (threads * (most // BLOCK))), 2)
-    return BLOCK * max(math.ceil(blocks / (threads * rounds)), 1)
+    units = math.ceil(total / unit)
+    rounds = max(math.ceil(units / (workers * (most // unit))), 2)
+    return unit * max(math.ceil(units / (workers * rounds)), 1)
 
 
 def run_chunks(
@@ -84,8 +85,14 @@ def run_chunks(
 
     def task(start: int) -> None:
         stop = min(start + chunk, total)
-        with jax.enable_x64(float64), jax.default_device(device):
-            work(start, stop, *[report] * reports)
+        try:
+            with jax.enable_x64(float64), jax.default_device(device):
+                work(start, stop, *[report] * reports)
+        except CancelledError:  # The error that ended the run is the one to raise.
+            return
+        except Exception:
+            ended.set()
+            raise
         advance(0 if reports else stop - start)
 
     threads, ended = thread_count(), threading.Event()

@@ -1,16 +1,20 @@
 """Users' functions as parts of a pytree."""
 
 import hashlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 from jaxtyping import Array
 
 from jempower import checks
+
+OPAQUE = " and a callback"
 
 
 class Function(eqx.Module):
@@ -45,14 +49,36 @@ class Memo(dict):
         return 0
 
 
-def fingerprint(function: Callable, *arguments: Any) -> str:
-    """A digest of what `function` computes now, with the values that it closes over."""
-    traced = jax.make_jaxpr(lambda *xs: function(*xs))(*arguments)  # A new function is not cached.
-    digest = hashlib.sha256(str(traced.jaxpr).encode())
-    for constant in traced.consts:
-        if not checks.is_traced(constant):
-            is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-            digest.update(
-                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+def digest(arrays: Iterable[Any], text: str = "") -> str:
+    """A hash of the text, and of the shapes and contents of the arrays that are not traced."""
+    hashed = hashlib.sha256(text.encode())
+    for array in arrays:
+        if not checks.is_traced(array):
+            is_key = isinstance(array, jax.Array) and jnp.issubdtype(
+                array.dtype, jax.dtypes.prng_key
             )
-    return digest.hexdigest()
+            array = np.asarray(jax.random.key_data(array) if is_key else array, order="C")
+            hashed.update(str(array.shape).encode())
+            hashed.update(array.reshape(-1).view(np.uint8).data)
+    return hashed.hexdigest()
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    """The values that a program holds, at any depth. Its text shows only some of them."""
+    yield from getattr(jaxpr, "consts", ())
+    for equation in getattr(jaxpr, "eqns", ()):
+        yield from (x.val for x in equation.invars if isinstance(x, Literal))
+        for param in equation.params.values():
+            for inner in param if isinstance(param, tuple | list) else [param]:
+                yield from _constants(inner)
+
+
+def fingerprint(function: Callable, *arguments: Any) -> str:
+    """A digest of what `function` computes now, with the values that it closes over.
+
+    It is the same in every process. If it calls back into Python, where nothing can be seen, it
+    ends in `OPAQUE`.
+    """
+    traced = jax.make_jaxpr(lambda *xs: function(*xs))(*arguments)  # A new function is not cached.
+    text = re.sub(r" at (0x[0-9a-f]+|\S+\.py:\d+)", "", str(traced.jaxpr))
+    return digest(_constants(traced), text) + OPAQUE * bool(re.search("(pure|io)_callback", text))

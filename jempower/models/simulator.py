@@ -204,6 +204,18 @@ class Simulator(eqx.Module):
         """A copy with some of the constructor's arguments changed."""
         return type(self)(**self.options() | changes)
 
+    def completed(self, params: Any) -> Any:
+        """Changed parameters, with any that follow from them brought up to date."""
+        return params
+
+    def exercise(self, state: Any, turn: int = 0) -> tuple[Array, ...]:
+        """What each of the user's functions gives for a state. Each turn takes the next action."""
+        state, action = (
+            jnp.asarray(state, float),
+            jnp.asarray(self.actions)[turn % self.num_actions],
+        )
+        return self.step(state, action), self.has_failed(state), self.observe(state)
+
     def for_kernels(self, dims: int) -> Self:
         """A copy to compile for, in the working precision.
 
@@ -211,19 +223,11 @@ class Simulator(eqx.Module):
         changed global or attribute would get an old kernel. The copy is marked with what the
         functions computed when this model was first used.
         """
-
-        def everything(model: Simulator, state: Array) -> tuple[Array, ...]:
-            return (
-                model.step(state, jnp.asarray(model.actions)[0]),
-                model.has_failed(state),
-                model.observe(state),
-            )
-
         if _is_ready(self):
             return self
         model, dtype = checks.in_working_precision(self), checks.working_dtype()
         if (dims, dtype) not in self._codes:
-            self._codes[dims, dtype] = fingerprint(everything, model, np.zeros(dims, dtype))
+            self._codes[dims, dtype] = fingerprint(Simulator.exercise, model, np.zeros(dims, dtype))
         for key, value in ("code", self._codes[dims, dtype]), ("region", None), ("name", ""):
             object.__setattr__(model, key, value)
         return model

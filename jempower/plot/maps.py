@@ -12,9 +12,11 @@ from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
-from jempower.results import Status
+from jempower.results import Status, census
 
-PANELS_IN_A_ROW = 4
+PANELS_IN_A_ROW, MOST_PANELS = 4, 16
+# A longer axis is drawn at every second point, or every third, and so on.
+MOST_POINTS = 1024
 
 
 def _new_axes(count: int) -> list[Axes]:
@@ -42,6 +44,21 @@ def _hatch(ax: Axes, axes: list[np.ndarray], thin: np.ndarray) -> None:
     ax.legend(handles=[Patch(label="too little data", **style)], loc="upper right")
 
 
+def _thinned(axes: Sequence[np.ndarray], values: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    most = MOST_POINTS ** (3 - len(axes))
+    steps = tuple(slice(None, None, math.ceil(len(x) / most)) for x in axes)
+    return [x[step] for x, step in zip(axes, steps, strict=True)], values[steps]
+
+
+def _draw(ax: Axes, axes: list, values: np.ndarray, labels: Sequence[str], **style: Any) -> Any:
+    """`labels` has one for each axis, and then the values'."""
+    ax.set_xlabel(labels[0], **LITERAL)
+    ax.set_ylabel(labels[1], **LITERAL)
+    if len(axes) == 1:
+        return ax.plot(*axes, values)
+    return ax.pcolormesh(*axes, values.T, shading="nearest", cmap=COLOURS, rasterized=True, **style)
+
+
 def draw_grid(
     ax: Axes | None, grid: Grid, values: np.ndarray, labels: Sequence[str], quantity: str
 ) -> Axes:
@@ -49,16 +66,43 @@ def draw_grid(
     if len(labels) > 2:
         raise ValueError(f"only one or two axes can be drawn, got {len(labels)}")
     ax = ax or _new_axes(1)[0]
-    if len(labels) == 1:
-        ax.plot(*grid.axes.values(), values)
-    else:
-        mesh = ax.pcolormesh(
-            *grid.axes.values(), values.T, shading="nearest", cmap=COLOURS, rasterized=True
-        )
-        ax.figure.colorbar(mesh, ax=ax, label=quantity)
-    ax.set_xlabel(labels[0], **LITERAL)
-    ax.set_ylabel([*labels, quantity][1], **LITERAL)
+    drawn = _draw(ax, *_thinned(list(grid.axes.values()), values), [*labels, quantity])
+    if len(labels) == 2:
+        ax.figure.colorbar(drawn, ax=ax, label=quantity)
     return ax
+
+
+def _swept_panels(result: EmpowermentMap) -> dict[str, Any]:
+    """Each panel's title and its index in the map. A sweep over two more axes has several."""
+    assert result.grid is not None
+    held = [f"{name} = {x:g}" for name, x in result.grid.fixed.items()]
+    if len(result.grid.axes) <= 2:
+        return {", ".join(held): ...}
+    name, values = next(iter(result.grid.axes.items()))
+    return {", ".join([f"{name} = {x:.12g}", *held]): k for k, x in enumerate(values)}
+
+
+def _draw_map(panels: list[Axes], result: EmpowermentMap, scale: float, label: str) -> None:
+    assert result.grid is not None
+    units, found = result.settings["units"], result.summary()
+    axes = dict(list(result.grid.axes.items())[-2:])
+    labels = [f"{name} ({units[name]})" if name in units else name for name in axes]
+    limits = {"vmin": found.least * scale, "vmax": found.most * scale} if found else {}
+    for ax, index in zip(panels, _swept_panels(result).values(), strict=True):
+        ticks, values = _thinned(list(axes.values()), result.value[index])
+        drawn = _draw(ax, ticks, values * scale, [*labels, label], **limits)
+        if result.thin_count and (thin := _thinned([*axes.values()], result.thin[index])[1]).any():
+            _hatch(ax, ticks, thin)
+    if len(axes) == 2:
+        panels[0].figure.colorbar(drawn, ax=panels if len(panels) > 1 else panels[0], label=label)
+
+
+def can_draw(result: EmpowermentMap) -> bool:
+    """Whether it is a table's map, or on a grid of one or two axes and perhaps a short sweep."""
+    if result.grid is None:
+        return "num_states" in result.settings
+    shape = result.grid.shape
+    return len(shape) <= 2 + ("sweep" in result.settings and shape[0] <= MOST_PANELS)
 
 
 def empowerment_map(
@@ -70,10 +114,10 @@ def empowerment_map(
 ) -> Any:
     """Draw a map, and return its axes: a list of them if there are several panels.
 
-    A simulator's grid with one axis gives a curve, and one with two a heat map. A table is drawn
-    on its layout, or else against the state's number. States without a value are grey, and the
-    title counts all that missed their tolerance. Where a learned model had too little data, it is
-    hatched.
+    A simulator's grid with one axis gives a curve, and one with two a heat map, with a panel
+    for each value of a sweep. A table is drawn on its layout, or else against the state's number.
+    States without a value are grey, and the title counts all that missed their tolerance. Where a
+    learned model had too little data, it is hatched.
 
     Args:
         ax: The axes to draw on, one for each panel.
@@ -81,7 +125,7 @@ def empowerment_map(
         panels: For a table whose layout has several, the names of those to draw.
     """
     grid, layout, settings = result.grid, result.layout, result.settings
-    if "num_states" not in settings and (grid is None or len(grid.axes) > 2):
+    if not can_draw(result):
         raise ValueError(
             "a simulator's map can be drawn only on a Grid with one or two axes; hold the other "
             "dimensions at a number, or slice the dataset that .to_xarray() gives"
@@ -94,29 +138,27 @@ def empowerment_map(
         else list(panels or (layout.featured if layout else [""]))
     )
     names = [layout.panels[layout.panel_index(name)] for name in names] if layout else names
+    names = list(_swept_panels(result)) if grid else names
     axes = _new_axes(len(names)) if ax is None else list(np.ravel(ax))
     if len(axes) != len(names):
         raise ValueError(f"expected one axes for each of the panels {names}, got {len(axes)}")
 
-    values = result.value / (math.log(2) if bits else 1)
+    scale = 1 / math.log(2) if bits else 1
     label = f"{settings['horizon']}-step {settings['quantity']} ({'bits' if bits else 'nats'})"
     if grid is not None:
-        units = settings["units"]
-        labels = [f"{name} ({units[name]})" if name in units else name for name in grid.axes]
-        draw_grid(axes[0], grid, values, labels, label)
-        if result.thin.any():
-            _hatch(axes[0], list(grid.axes.values()), result.thin)
-        names = [", ".join(f"{name} = {x:g}" for name, x in grid.fixed.items())]
+        _draw_map(axes, result, scale, label)
     elif layout is not None:
-        axes[0].figure.colorbar(draw_panels(axes, layout, values, names), ax=axes, label=label)
+        drawn = draw_panels(axes, layout, result.value * scale, names)
+        axes[0].figure.colorbar(drawn, ax=axes, label=label)
     else:
-        axes[0].plot(result.states.ravel(), values.ravel(), ".")
+        axes[0].plot(result.states.ravel(), result.value.ravel() * scale, ".")
         axes[0].set(xlabel="state", ylabel=label)
+    counts = census(result)[0]
     remarks = {
-        "lower bounds": np.sum(result.status == Status.LOWER_BOUND),
-        "capped by the budget": np.sum(result.status == Status.BUDGET_LIMIT),
+        "lower bounds": counts[Status.LOWER_BOUND],
+        "capped by the budget": counts[Status.BUDGET_LIMIT],
     }
-    remarks["states not converged"] = np.sum(~result.converged) - sum(remarks.values())
+    remarks["states not converged"] = counts[1:].sum() - sum(remarks.values())
     for each, name in zip(axes, names, strict=True):
         title = [settings["model"], name, *(f"{n:,} {text}" for text, n in remarks.items() if n)]
         each.set_title(", ".join(filter(None, title)), **LITERAL)

@@ -71,6 +71,15 @@ def _lower_link(state: Array) -> Array:
     return jnp.stack([state[0] + state[1], state[2] + state[3]])
 
 
+class Acrobot(Simulator):
+    """A simulator whose balancing gains follow its other parameters through a sweep."""
+
+    __init__, __hash__ = Simulator.__init__, Simulator.__hash__
+
+    def completed(self, params: dict[str, Array]) -> dict[str, Array]:
+        return params | {"gains": _balance_gains(params)}
+
+
 def acrobot(
     *,
     sensor_std: ArrayLike | Sequence[float] = 0.6,
@@ -97,7 +106,7 @@ def acrobot(
     With `lower_link`, the sensor reads only that link's angle from the vertical, and its speed.
 
     The gains in `params["gains"]` follow from the other parameters here, so vary or differentiate
-    those through this function.
+    those through this function, or in a sweep.
     """
     sizes = {
         "mass1": mass1,
@@ -112,7 +121,7 @@ def acrobot(
         "dt": dt,
     }
     params = checks.scalars(sizes, {})
-    return Simulator(
+    return Acrobot(
         _step,
         ACTIONS,
         sensor_std=sensor_std,

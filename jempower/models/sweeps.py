@@ -1,0 +1,52 @@
+"""A simulator whose parameters and noise differ from state to state, in one compiled kernel."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jempower.models.simulator import Simulator
+
+NOISES = ("sensor_std", "process_std")
+
+
+def name_of(path: tuple) -> str:
+    """The axis that sweeps this leaf of `params`: its keys, joined by underscores."""
+    name = jax.tree_util.keystr(path, simple=True, separator="_")
+    return name if name.isidentifier() and name not in NOISES else f"params_{name}".rstrip("_")
+
+
+def prepare(model: Any, axes: dict[str, np.ndarray]) -> Simulator:
+    """The model to compile for, which has room for the most noise in the sweep."""
+    if not isinstance(model, Simulator):
+        raise ValueError("a sweep is for simulators; for tables, make one map for each")
+    params = [] if model.learned else jax.tree.leaves_with_path(model.params)
+    known = [*NOISES, *(name_of(path) for path, leaf in params if not np.ndim(leaf))]
+    for name in axes:
+        if known.count(name) != 1:
+            raise ValueError(
+                f"{name!r} is not one number to sweep; the model has {', '.join(known)}"
+            )
+    noises = {name: axes[name] for name in NOISES if name in axes}
+    for name, values in noises.items():
+        model.replace(**{name: values[0]})  # The least is the one that may be refused.
+    return model.replace(**{name: values[-1] or 1.0 for name, values in noises.items()})
+
+
+def split(
+    model: Simulator, row: Float[Array, " column"], swept: tuple[str, ...]
+) -> tuple[Simulator, Float[Array, " dim"]]:
+    """A row is a state, and then a value for each swept name. Gives that model and the state."""
+    if not swept:
+        return model, row
+    values = dict(zip(swept, row[-len(swept) :], strict=True))
+    changes = {name: values.pop(name) for name in NOISES if name in values}
+    if values:
+        params = jax.tree.map_with_path(lambda path, x: values.get(name_of(path), x), model.params)
+        changes["params"] = model.completed(params)
+    changed = eqx.tree_at(
+        lambda m: [getattr(m, key) for key in changes], model, [*changes.values()]
+    )
+    return changed, row[: -len(swept)]
