@@ -1,7 +1,9 @@
 """Helpers shared by the benchmarks."""
 
 import importlib
+import json
 import platform
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -23,6 +25,19 @@ def timed(function):
     began = time.perf_counter()
     result = jax.block_until_ready(function())
     return result, time.perf_counter() - began
+
+
+def in_new_process(function, *arguments):
+    """Call a function of the running script, which must `serve`, with nothing compiled yet."""
+    line = [sys.executable, sys.argv[0], "--call", function.__name__, json.dumps(arguments)]
+    return json.loads(subprocess.check_output(line).splitlines()[-1])
+
+
+def serve(functions):
+    """In a process that `in_new_process` started, make the call and exit."""
+    if sys.argv[1:2] == ["--call"]:
+        print(json.dumps(functions[sys.argv[2]](*json.loads(sys.argv[3]))))
+        sys.exit()
 
 
 def machine():
