@@ -1,6 +1,7 @@
 """Array operations in the forms that are accurate and fast on every backend."""
 
 import functools
+import itertools
 from typing import TypeVar
 
 import jax
@@ -95,13 +96,37 @@ def product(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Arr
 def invert_triangular(factors: Float[Array, "... dim dim"]) -> Float[Array, "... dim dim"]:
     """The inverses of lower-triangular matrices."""
     identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
-    if not 0 < factors.shape[-1] <= UNROLLED_DIMS // 2:
-        return lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
+    if not 0 < (dims := factors.shape[-1]) <= UNROLLED_DIMS // 2:
+        # Not by LAPACK, whose batches can leave XLA's threads waiting for one another.
+        def substitute(k: Array, found: Array) -> Array:
+            row = identity[..., k, :] - (factors[..., k, :, None] * found).sum(-2)
+            return found.at[..., k, :].set(row / factors[..., k, k, None])
+
+        return lax.fori_loop(0, dims, substitute, jnp.zeros_like(factors)) if dims else factors
     rows: list[Array] = []
     for k in range(factors.shape[-1]):
         known = sum(factors[..., k, j, None] * row for j, row in enumerate(rows))
         rows.append((identity[..., k, :] - known) / factors[..., k, k, None])
     return jnp.stack(rows, -2)
+
+
+def principal_angle(u: Array, v: Array, allowed: ArrayLike = True) -> Array:
+    """What `turn` needs to make u and v orthogonal, with u the longer. 0 if not `allowed`."""
+    u, v = lax.stop_gradient((u, v))
+    return jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
+
+
+def turn(u: Array, v: Array, angle: Array) -> tuple[Array, Array]:
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return cos * u + sin * v, cos * v - sin * u
+
+
+def to_principal_axes(x: Float[Array, "dim point"], allowed: ArrayLike = True) -> Array:
+    """One sweep of Jacobi rotations toward orthogonal rows, longest first. In 2-D it is exact."""
+    axes = list(x)
+    for i, j in itertools.combinations(range(len(x)), 2):
+        axes[i], axes[j] = turn(axes[i], axes[j], principal_angle(axes[i], axes[j], allowed))
+    return jnp.stack(axes)
 
 
 def cholesky(matrices: Float[Array, "... dim dim"]) -> Float[Array, "... dim dim"]:

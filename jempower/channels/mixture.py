@@ -13,7 +13,16 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jempower.channels import own_noise
-from jempower.channels.arithmetic import at_least, dot, invert_triangular, product, wrap
+from jempower.channels.arithmetic import (
+    at_least,
+    dot,
+    invert_triangular,
+    principal_angle,
+    product,
+    to_principal_axes,
+    turn,
+    wrap,
+)
 
 # With unequal covariances a lattice does not factorise, so it pays in fewer dimensions.
 MAX_LATTICE_DIMS, MAX_DENSE_LATTICE_DIMS = 4, 2
@@ -117,27 +126,6 @@ def images_needed(std: np.ndarray, periods: Sequence[float | None]) -> int:
     return max(0, math.ceil(5.2 * max(shares, default=0) - 0.5))
 
 
-def _to_principal_axes(x: Float[Array, "dim action"], allowed: ArrayLike) -> Array:
-    """Turn centred points so that their scatter is about diagonal, longest axis first.
-
-    These are Jacobi rotations, of which one is exact in 2-D.
-    """
-    axes = list(x)
-    for i, j in list(itertools.combinations(range(len(x)), 2)) * (1 if len(x) == 2 else 2):
-        axes[i], axes[j] = _turn(axes[i], axes[j], _principal_angle(axes[i], axes[j], allowed))
-    return jnp.stack(axes)
-
-
-def _principal_angle(u: Array, v: Array, allowed: ArrayLike) -> Array:
-    u, v = lax.stop_gradient((u, v))
-    return jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
-
-
-def _turn(u: Array, v: Array, angle: Array) -> tuple[Array, Array]:
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
-    return cos * u + sin * v, cos * v - sin * u
-
-
 def _centred(
     means: Float[Array, "action dim"], active: Array, periods: Sequence[float | None]
 ) -> Float[Array, "dim action"]:
@@ -168,7 +156,8 @@ def with_shared_noise(
         for k, p in enumerate(periods)
     )
     if 1 < len(x) <= MAX_LATTICE_DIMS:
-        x = _to_principal_axes(x, sum(jax.tree.leaves(closed)) == 0)
+        for _ in range(min(len(x) - 1, 2)):
+            x = to_principal_axes(x, sum(jax.tree.leaves(closed)) == 0)
     x -= lax.stop_gradient(x.min(1) + x.max(1))[:, None] / 2
     roundoff = lax.stop_gradient(jnp.finfo(means.dtype).eps * size)
     return Mixture(x, None, closed, active, roundoff, images)
@@ -210,9 +199,9 @@ def with_own_noise(
         for k, p in enumerate(periods)
     )
     if dims == 2:
-        angle = _principal_angle(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
-        x = jnp.stack(_turn(x[0], x[1], angle))
-        factors = own_noise.triangular(factors, *_turn(factors[:, 0], factors[:, 1], angle))
+        angle = principal_angle(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
+        x = jnp.stack(turn(x[0], x[1], angle))
+        factors = own_noise.triangular(factors, *turn(factors[:, 0], factors[:, 1], angle))
     x -= jnp.add(*own_noise.extent(x, factors, 4.0))[:, None] / 2
     return Mixture(x, factors, closed, active, roundoff)
 

@@ -17,7 +17,7 @@ from jempower import __version__, checks, storage
 from jempower.channels.batching import on_one_core
 from jempower.control.agents import Agent, as_key
 from jempower.lookahead.empowerment import Model, require_model
-from jempower.maps.workers import run_chunks
+from jempower.maps.workers import run_chunks, thread_count
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Status, warn_once
 
@@ -148,7 +148,9 @@ def _on_host(
         whole = map(np.concatenate, zip(*parts, strict=True))
         records[first] = [x.swapaxes(0, 1) if lockstep else x[None] for x in whole]
 
-    run_chunks(work, len(starts), 1024 if lockstep else 1, progress, "Episodes", reports=True)
+    models = world, getattr(agent, "model", None)
+    threads = thread_count(*(getattr(model, "code", "") for model in models))
+    run_chunks(work, len(starts), 1024 if lockstep else 1, progress, "Episodes", True, threads)
     return list(map(np.concatenate, zip(*map(records.get, sorted(records)), strict=True)))
 
 

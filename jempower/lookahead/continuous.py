@@ -74,6 +74,10 @@ class ContinuousLookahead:
         self.chunk = batching.batch_size((batching.accelerator_room() // 64 or 2**17) // self._size)
 
     @property
+    def code(self) -> str:
+        return self.model.code
+
+    @property
     def sequences(self) -> AnyArray:
         """Those that all states share. None if they are pruned, since each then has its own."""
         return None if self.budget else tree.sequences(self.model.num_actions, self.horizon)

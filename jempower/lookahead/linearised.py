@@ -12,9 +12,10 @@ from jaxtyping import Array, Float
 from jempower import checks
 from jempower.channels import batching, plans, solver
 from jempower.channels.arithmetic import cholesky, invert_triangular, product
-from jempower.channels.water_filling import water_fill
+from jempower.channels.water_filling import MOST_TURNED, water_fill
 from jempower.lookahead import tree
 from jempower.models import sweeps
+from jempower.models.functions import LAPACK
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
 
@@ -124,6 +125,9 @@ class LinearLookahead:
                 f"{horizon * model.hold:,} steps need {entries:.2g} numbers for their slopes, and "
                 f"the limit is {MAX_ENTRIES:.2g}; shorten the horizon"
             )
+        observed = jax.eval_shape(lambda: self.model.observe(jnp.zeros(dims))).size
+        rank = min(observed, horizon * model.actions[0].size)
+        self.code = self.model.code + LAPACK * (rank > MOST_TURNED)
         room = batching.accelerator_room() // 8 or 2**18
         self.chunk = batching.batch_size(min(room // entries, room // 256))
 

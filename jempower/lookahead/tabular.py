@@ -36,6 +36,7 @@ def join(parts: list[Result]) -> Result:
 class TabularLookahead:
     """A table, a horizon and a tolerance, checked and ready for states."""
 
+    code = ""
     ceiling_advice = (
         "ln(number of sequences), where every sequence is told apart: raise the horizon"
     )

@@ -88,7 +88,8 @@ def compute(
 ) -> EmpowermentMap:
     """`solve` on every chunk of the job's states that is not yet in `out`."""
     (me, processes), sink, chunk = hosts.place(), _open(job, quantity, out), job.lookahead.chunk
-    plan = hosts.from_first(lambda: {"pending": sink.pending(), "threads": thread_count()})
+    threads = thread_count(job.lookahead.code)
+    plan = hosts.from_first(lambda: {"pending": sink.pending(), "threads": threads})
 
     def fill(tiles: np.ndarray, advance: Callable[[float], None]) -> dict[str, np.ndarray]:
         """Compute and write these tiles. Gives what other processes could not otherwise see."""
@@ -107,7 +108,7 @@ def compute(
             if processes > 1 and out is None:
                 news.update({f"{tile} {key}": x for key, x in vars(found).items() if x is not None})
 
-        run_chunks(work, len(tiles), 1, reports=True)
+        run_chunks(work, len(tiles), 1, reports=True, threads=threads)
         return news
 
     pending = plan["pending"]

@@ -129,7 +129,7 @@ class Job:
         arrays, text = jax.tree.leaves(model), ""
         if not isinstance(model, TabularMDP):
             text = f"{model.code} {model.sensor_periods}"
-            if model.code.endswith(functions.OPAQUE) and self.total:
+            if functions.OPAQUE in model.code and self.total:
                 # Python's own code is known only by what it does, at a few of the states.
                 rows = self.rows(np.linspace(0, self.total - 1, 14).astype(int))
                 states = rows[:, : rows.shape[1] - len(self.sweep)]

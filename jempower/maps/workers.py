@@ -13,15 +13,25 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 import jax
 
 from jempower.channels.batching import BLOCK, accelerator_room, devices
+from jempower.models.functions import LAPACK
 
 QUIET_SECONDS = 2.0
 
 
-def thread_count() -> int:
-    """One for each core. For an accelerator, two: one plans while the other's kernel runs."""
+def thread_count(*codes: str) -> int:
+    """One for each core. For an accelerator, two: one plans while the other's kernel runs.
+
+    `codes` are the fingerprints of the functions to run. Before jaxlib 0.12, a batch of LAPACK
+    calls blocks one of XLA's threads until others have done the work, so that as many such batches
+    as cores wait for ever.
+    """
     if accelerator_room():
         return 2
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    blocking = jax.__version_info__ < (0, 12) and any(LAPACK in code for code in codes)
+    return max((cores - 1) // 2, 1) if blocking else cores
 
 
 @contextlib.contextmanager
@@ -66,6 +76,7 @@ def run_chunks(
     progress: bool | None = False,
     label: str = "States",
     reports: bool = False,
+    threads: int | None = None,
 ) -> None:
     """Call `work(start, stop)` on each stretch of `range(total)`.
 
@@ -95,7 +106,7 @@ def run_chunks(
             raise
         advance(0 if reports else stop - start)
 
-    threads, ended = thread_count(), threading.Event()
+    threads, ended = threads or thread_count(), threading.Event()
     queue: collections.deque[Future[None]] = collections.deque()
     with progress_bar(total, progress, label) as advance, ThreadPoolExecutor(threads) as pool:
         try:

@@ -14,7 +14,12 @@ from jaxtyping import Array
 
 from jempower import checks
 
-OPAQUE = " and a callback"
+# Marks in a fingerprint, and the operations that earn them.
+OPAQUE, LAPACK = " and a callback", " and LAPACK"
+_MARKED = {
+    OPAQUE: "(pure|io)_callback",
+    LAPACK: r"= (cholesky|eigh?|geqrf|geqp3|lu|qr|schur|svd|tri(angular|diagonal)_solve)\b",
+}
 
 
 class Function(eqx.Module):
@@ -77,8 +82,9 @@ def fingerprint(function: Callable, *arguments: Any) -> str:
     """A digest of what `function` computes now, with the values that it closes over.
 
     It is the same in every process. If it calls back into Python, where nothing can be seen, it
-    ends in `OPAQUE`.
+    holds `OPAQUE`. If it factorises matrices, it holds `LAPACK`.
     """
     traced = jax.make_jaxpr(lambda *xs: function(*xs))(*arguments)  # A new function is not cached.
     text = re.sub(r" at (0x[0-9a-f]+|\S+\.py:\d+)", "", str(traced.jaxpr))
-    return digest(_constants(traced), text) + OPAQUE * bool(re.search("(pure|io)_callback", text))
+    marks = [mark for mark, pattern in _MARKED.items() if re.search(pattern, text)]
+    return "".join([digest(_constants(traced), text), *marks])
