@@ -110,16 +110,21 @@ def baseline(arrays, limits, states):
     return values
 
 
+def exact(model, states):
+    """The exact posterior, propagated by quadrature in float64 NumPy."""
+    posterior = reference_gp.Exact(model)
+    return [
+        reference.gaussian_capacity(means, spreads + 0.01 * np.eye(2), model.periods, 2**15)
+        for means, spreads in (posterior.leaves(state, model.actions, 3) for state in states)
+    ]
+
+
 def speed():
     for noise in 0.0, 0.01:
         model, seconds = timed(functools.partial(learn, PENDULUM, 400, [math.pi, 10], noise))
         grid = jem.Grid.of(model, 100)
         sample = np.random.default_rng(0).choice(grid.size, 16, replace=False)
-        states, exact, truth = grid.states(model.names, sample), reference_gp.Exact(model), []
-        for state in states:
-            means, covariances = exact.leaves(state, model.actions, 3)
-            covariances += 0.01 * np.eye(2)
-            truth.append(reference.gaussian_capacity(means, covariances, model.periods, 2**15))
+        truth = exact(model, states := grid.states(model.names, sample))
         slow = functools.partial(baseline, textbook_arrays(model), model.limits.T, states)
         fast = functools.partial(jem.empowerment_map, model, grid, progress=False)
         values, (result, cold) = slow(), timed(fast)

@@ -51,13 +51,12 @@ def baseline(model, states, horizon, chunk=BASELINE_CHUNK):
 
 def exact(model, states, horizon):
     with jax.enable_x64():
-        leaves = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).leaves.state))(
-            states
-        )
+        expand = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).leaves))
+        leaves = jax.device_get(expand(np.asarray(states, float)))
     noise = np.eye(states.shape[1]) * model.sensor_std**2
-    return np.array(
-        [reference.gaussian_capacity(x, noise, model.periods) for x in np.asarray(leaves)]
-    )
+    spreads = [0] * len(states) if leaves.covariance is None else leaves.covariance
+    channels = zip(leaves.state, spreads, strict=True)
+    return np.array([reference.gaussian_capacity(x, s + noise, model.periods) for x, s in channels])
 
 
 def compare(model, grid, horizon, sample_size, repeats, loosen):

@@ -129,6 +129,8 @@ def shortfalls(estimate: Estimate) -> list[str]:
 
     A lower bound is no shortfall, since it comes only to those who ask for pruning.
     """
+    if np.size(estimate.status) <= storage.SLAB and not np.asarray(estimate.status).any():
+        return []
     (counts, errors), sentences = census(estimate), []
     for code in map(Status, np.flatnonzero(counts).tolist()):
         if code in (Status.CONVERGED, Status.LOWER_BOUND):

@@ -88,8 +88,9 @@ def _on_a_grid(means, std, periods):
         logs = _log_densities(
             points[:, None], x[:, None], np.full((len(x), 1, 1), std**2), [period]
         )
-        rows = (rows[:, :, None] * np.exp(logs - logs.max())[:, None]).reshape(len(x), -1)
-        rows = rows[:, rows.max(0) > 1e-10]
+        densities = np.exp(logs - logs.max())
+        old, new = np.nonzero(rows.T @ densities > 1e-10)
+        rows = rows[:, old] * densities[:, new]
     return capacity(rows, 1e-7)[0]
 
 

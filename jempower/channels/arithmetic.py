@@ -110,14 +110,15 @@ def invert_triangular(factors: Float[Array, "... dim dim"]) -> Float[Array, "...
     return jnp.stack(rows, -2)
 
 
-def principal_angle(u: Array, v: Array, allowed: ArrayLike = True) -> Array:
-    """What `turn` needs to make u and v orthogonal, with u the longer. 0 if not `allowed`."""
+def principal_turn(u: Array, v: Array, allowed: ArrayLike = True) -> Float[Array, "2"]:
+    """The cosine and sine that make u and v orthogonal, with u the longer; if `allowed`."""
     u, v = lax.stop_gradient((u, v))
-    return jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
+    angle = jnp.where(allowed, jnp.arctan2(2 * (u * v).mean(), (u * u - v * v).mean()) / 2, 0)
+    return stored(jnp.stack([jnp.cos(angle), jnp.sin(angle)]))
 
 
-def turn(u: Array, v: Array, angle: Array) -> tuple[Array, Array]:
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
+def turn(u: Array, v: Array, by: Float[Array, "2"]) -> tuple[Array, Array]:
+    cos, sin = by
     return cos * u + sin * v, cos * v - sin * u
 
 
@@ -125,7 +126,7 @@ def to_principal_axes(x: Float[Array, "dim point"], allowed: ArrayLike = True) -
     """One sweep of Jacobi rotations toward orthogonal rows, longest first. In 2-D it is exact."""
     axes = list(x)
     for i, j in itertools.combinations(range(len(x)), 2):
-        axes[i], axes[j] = turn(axes[i], axes[j], principal_angle(axes[i], axes[j], allowed))
+        axes[i], axes[j] = turn(axes[i], axes[j], principal_turn(axes[i], axes[j], allowed))
     return jnp.stack(axes)
 
 

@@ -18,8 +18,9 @@ from jempower import checks
 # Hints stay within blocks this long. Maps are cut into chunks between blocks, so that their values
 # do not depend on the number of cores.
 BLOCK = 32
-# A small kernel is kept to one core. A large one spreads over all by itself, and threads take
-# turns at it so that its memory is needed once.
+# A small kernel is kept to one core, as is a middling one in a batch, whose other chunks fill the
+# rest. A large one spreads over all by itself, and threads take turns at it so that its memory is
+# needed once.
 SMALL_ENTRIES, LARGE_ENTRIES = 2**14, 2**24
 _large_kernel = threading.Lock()
 
@@ -91,11 +92,15 @@ def deal(members: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray, np.nd
 
 @functools.cache
 def _one_core_options() -> dict[str, Any]:
-    """XLA options that compile small products inline, rather than call a threaded library."""
-    options = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    """XLA options that compile small products inline, in the widest vectors that there are."""
+    options = {
+        "xla_cpu_multi_thread_eigen": False,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_cpu_prefer_vector_width": 512,
+    }
     try:
         jax.jit(jnp.negative, compiler_options=options).lower(1.0).compile()
-    except jax.errors.JaxRuntimeError:  # They gain a tenth, and XLA promises nothing of them.
+    except jax.errors.JaxRuntimeError:  # They gain a third, and XLA promises nothing of them.
         return {}
     return options
 
@@ -122,9 +127,10 @@ def call(function: Callable, entries: int, batch: int, *arguments: Any, **static
     `entries` is the size of the largest array for one of the `batch` members.
     """
     static["spread"] = Spread.of(batch, entries)
-    jitted = _jitted(function, entries <= SMALL_ENTRIES, tuple(static))
+    small = entries <= (LARGE_ENTRIES if batch > 1 else SMALL_ENTRIES)
+    jitted = _jitted(function, small, tuple(static))
     with _large_kernel if entries > LARGE_ENTRIES else contextlib.nullcontext():
-        return jax.device_get(jitted(*arguments, **static))
+        return jax.tree.map(np.asarray, jitted(*arguments, **static))
 
 
 def run_on(

@@ -171,7 +171,7 @@ def gaussian_mixture_capacity(
         result = traced.solve(mixture, aim, plan)
     else:
         batch = planned.solve(_as_batch(mixture, aim), np.arange(1), aim, plan, mixture.rows)
-        result = jax.tree.map(lambda x: x[0], batch)
+        result = jax.tree.map(lambda x: np.asarray(x)[0], batch)
         if result.status == Status.TOO_LARGE:
             raise checks.TooLargeError(
                 f"{count:,} distinct Gaussians in {mixture.dims} dimensions are too many to "

@@ -1,6 +1,7 @@
 """Gaussian outcomes, one for each action, put in the form that the integrators expect."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from jempower.channels.arithmetic import (
     at_least,
     dot,
     invert_triangular,
-    principal_angle,
+    principal_turn,
     product,
     to_principal_axes,
     turn,
@@ -73,6 +74,10 @@ class Mixture(eqx.Module):
     def suits_lattice(self) -> bool:
         return self.dims <= (MAX_LATTICE_DIMS if self.shared else MAX_DENSE_LATTICE_DIMS)
 
+    @property
+    def suits_neighbours(self) -> bool:
+        return self.shared and not self.images
+
     def take(self, rows: Array) -> "Mixture":
         """These rows. An index past the end gives an inactive copy of the last."""
         return dataclasses.replace(
@@ -104,20 +109,22 @@ class Mixture(eqx.Module):
             return sum(own_noise.WRAPPING_ERROR * (p > 0) for p in periods)
         return sum(jnp.exp(-0.5 * ((self.images + 0.5) * p) ** 2) * (p > 0) for p in periods)
 
-    def overlap(self) -> Float[Array, "action action"]:
-        """How much each action competes for outcomes with each active one, from 0 to 1."""
+    def separations(self) -> Float[Array, "action action"]:
+        """Squared distances in deviations: the sums of both Kullback-Leibler divergences."""
         offsets = [self.along(k, x[:, None] - x) for k, x in enumerate(self.means)]
         if self.factors is None:
-            squares = sum(x**2 for x in offsets)
-        else:  # The sum of the two Kullback-Leibler divergences takes the squared distance's place.
-            inverses = invert_triangular(self.factors)
-            precisions = product(inverses.mT, inverses).reshape(self.rows, -1)
-            covariances = product(self.factors, self.factors.mT).reshape(self.rows, -1)
-            twice_kl = own_noise.squared_distances(self.factors, offsets)
-            twice_kl += dot(precisions, covariances.T) - self.dims
-            squares = jnp.maximum(twice_kl + twice_kl.T, 0) / 2 * (1 - jnp.eye(self.rows))
+            return functools.reduce(jnp.add, [x**2 for x in offsets])
+        inverses = invert_triangular(self.factors)
+        precisions = product(inverses.mT, inverses).reshape(self.rows, -1)
+        covariances = product(self.factors, self.factors.mT).reshape(self.rows, -1)
+        twice_kl = own_noise.squared_distances(self.factors, offsets)
+        twice_kl += dot(precisions, covariances.T) - self.dims
+        return jnp.maximum(twice_kl + twice_kl.T, 0) / 2 * (1 - jnp.eye(self.rows))
+
+    def overlap(self) -> Float[Array, "action action"]:
+        """How much each active action competes for outcomes with each action, from 0 to 1."""
         # (1 - x/32)^32 is as good as exp(-x) here, at a third of the cost.
-        return at_least(self.active - OVERLAP_DECAY / 32 * squares, 0) ** 32
+        return at_least(self.active[:, None] - OVERLAP_DECAY / 32 * self.separations(), 0) ** 32
 
 
 def images_needed(std: np.ndarray, periods: Sequence[float | None]) -> int:
@@ -199,7 +206,7 @@ def with_own_noise(
         for k, p in enumerate(periods)
     )
     if dims == 2:
-        angle = principal_angle(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
+        angle = principal_turn(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
         x = jnp.stack(turn(x[0], x[1], angle))
         factors = own_noise.triangular(factors, *turn(factors[:, 0], factors[:, 1], angle))
     x -= jnp.add(*own_noise.extent(x, factors, 4.0))[:, None] / 2

@@ -1,11 +1,17 @@
 """Batches of concrete Gaussian channels: the host picks a plan for each, and redoes the misses."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jempower.channels import batching, plans
+from jempower.channels import batching, neighbours, plans, solver
+from jempower.channels.arithmetic import stored
+from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Attempt, Hint, Problem, attempt, conclude
 from jempower.results import Result, Status
@@ -34,67 +40,80 @@ def attempt_members(
     return batching.run_on(kernel, problems, wanted, spread, blank)
 
 
-# Apart from the plans' kernels, so that it is compiled once and runs on whole batches.
-_conclude_all = jax.jit(jax.vmap(conclude, (0, 0, None)))
+def crowd_members(problems: Problem, wanted: Array, tol: Array, spread: batching.Spread) -> Array:
+    def kernel(mixture: Mixture, _: None) -> tuple[Array, None]:
+        return neighbours.crowding(stored(mixture), tol), None
+
+    return batching.run_on(kernel, problems.mixture, wanted, spread)
+
+
+@jax.jit  # Apart from the plans' kernels, so that it is compiled once and runs on whole batches.
+@functools.partial(jax.vmap, in_axes=(0, 0, 0, None))
+def _conclude_all(problem: Problem, found: Attempt, solved: Array, tol: Array) -> Result:
+    return solver.invalidate(conclude(problem, found, tol), ~solved, Status.TOO_LARGE)
 
 
 def solve(
     problems: Problem, places: np.ndarray, tol: np.ndarray, plan: Plan | None, kept: int
 ) -> Result:
-    """Solve the problems at these places. Returns NumPy arrays, as long as the batch.
+    """Solve the problems at these places. The result is as long as the batch.
 
     Only the first `kept` weights of each distribution are returned.
     """
     mixture = problems.mixture
-    (batch, dims, _), dtype = mixture.means.shape, mixture.means.dtype
+    (batch, dims, rows), dtype = mixture.means.shape, mixture.means.dtype
     counts, lengths = np.asarray(problems.distinct), np.asarray(problems.cover.lengths)
-    attempts: Attempt | None = None
+    attempts = Attempt(*(np.zeros((batch, *each), dtype) for each in ((), (), (kept,), ())))
     solved = np.zeros(batch, bool)
 
-    def run(members: np.ndarray, plan: Plan, thorough: bool) -> None:
-        nonlocal attempts
+    def on(members: np.ndarray, kernel: Callable, entries: int, *more: Any, **static: Any) -> Any:
         wanted = np.zeros(batch, bool)
-        wanted[members] = solved[members] = True
-        arguments = problems, wanted, tol, thorough
-        new = batching.call(
-            attempt_members, plan.entries(mixture), batch, *arguments, plan=plan, kept=kept
-        )
-        attempts = attempts or jax.tree.map(np.zeros_like, new)
-        for whole, part in zip(jax.tree.leaves(attempts), new, strict=True):
-            whole[members] = part[members]
+        wanted[members] = True
+        return batching.call(kernel, entries, batch, problems, wanted, tol, *more, **static)
 
-    def results() -> Result:
-        nan = np.full((batch, 1 + kept), np.nan, dtype)
-        nothing = Result(
-            nan[:, 0], nan[:, 0], np.full(batch, Status.TOO_LARGE, np.int8), nan[:, 1:]
-        )
-        if attempts is None:
-            return nothing
-        found = _conclude_all(problems, attempts, tol)
-        return jax.tree.map(lambda x, y: np.where(solved, np.asarray(x).T, y.T).T, found, nothing)
+    def run(members: np.ndarray, plan: Plan, thorough: bool) -> None:
+        new = on(members, attempt_members, plan.entries(mixture), thorough, plan=plan, kept=kept)
+        for whole, part in zip(attempts, new, strict=True):
+            whole[members] = part[members]
+        solved[members] = True
+
+    # Until a mixture's crowding is measured it is 0, and the most hopeful plan is chosen.
+    crowds = np.zeros(batch, int)
+
+    def choose(members: np.ndarray) -> np.ndarray:
+        chosen = plans.choose(mixture, *(x[members] for x in (counts, lengths, crowds, aims)))
+        unknown = members[(chosen[:, 2] > 0) & (crowds[members] == 0)]
+        if not len(unknown):
+            return chosen
+        if rows**2 > plans.MAX_ENTRIES:
+            crowds[unknown] = rows
+        else:
+            crowds[unknown] = np.maximum(on(unknown, crowd_members, rows**2)[unknown], 1)
+        return choose(members)
 
     pending = places
     if plan is not None:
         run(pending, plans.checked(plan, mixture), thorough=True)
-        return results()
+        return _conclude_all(problems, attempts, solved, tol)
     # No plan gets under the rounding, so none is chosen for less.
     aims = np.full(batch, max(tol, 20 * np.finfo(dtype).eps))
-    last = np.zeros((batch, 2 + dims * mixture.suits_lattice), int)
+    last = np.zeros((batch, 3 + dims * mixture.suits_lattice), int)
     for round_ in range(MAX_ROUNDS):
-        chosen = plans.choose(mixture, counts[pending], lengths[pending], aims[pending])
+        chosen = choose(pending)
         # A lattice that nearly met tol is solved again thoroughly, which compiles nothing.
         new = (chosen != last[pending]).any(1) | ((round_ == 1) & (chosen[:, 1] == 0))
         last[pending] = chosen
         while new.any():
             row = chosen[np.argmax(new)]
             group = new & (chosen == row).all(1)
-            if choice := plans.from_row(row):
+            if choice := plans.from_row(*row.tolist()):
                 run(pending[group], choice, thorough=round_ > 0)
             new &= ~group
-        result = results()
-        pending = pending[result.status[pending] == Status.PLAN_TOO_SMALL]
+        result = _conclude_all(problems, attempts, solved, tol)
+        pending = pending[np.asarray(result.status)[pending] == Status.PLAN_TOO_SMALL]
         if not len(pending):
             break
-        excess = np.nan_to_num(result.error[pending] / tol)
+        excess = np.nan_to_num(np.asarray(result.error)[pending] / tol)
         aims[pending] /= np.where((excess < 1.5) & (round_ == 0), 1, np.clip(excess, 1.2, 30))
+        crowds[pending] *= 1 + 3 * (round_ > 1)  # What the neighbours neglect may be the cause.
     return result

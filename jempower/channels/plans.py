@@ -1,6 +1,7 @@
 """Plans: the static sizes that a Gaussian kernel is compiled for, and how they are chosen."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -19,9 +20,12 @@ MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
 # A pooled point costs about as much as this many points of a lattice that factorises, or of one
 # that does not.
 POOLED_COST, POOLED_COST_DENSE = 6, 1.5
+# A neighbour costs about as much as this many rows of the whole pool.
+NEIGHBOUR_COST = 2.5
 # Each size costs a compilation, so they are few. All are multiples of the vector width.
 LONG_AXIS_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, *(2 ** np.arange(8, 26))])
 SHORT_AXIS_SIZES = 2 ** np.arange(3, 26)
+NEIGHBOUR_SIZES = np.array([8, 32, 64, 256])
 ROW_SIZES = np.array([8, 32] + [m * 2**e for e in range(5, 24) for m in (2, 3)])
 
 
@@ -36,11 +40,14 @@ class Plan:
         lattice: Points along each principal axis of the outcomes, longest axis first. For up to
             two dimensions, or four if the noise is shared.
         points: Quasi-random points in all: a power of two, at least 1,024 and 8 for each row.
+        neighbours: With `points` and shared noise, compare each outcome with only this many of the
+            nearest, itself included. By default, with all.
         rows: Room for this many distinct outcomes. By default, for all.
     """
 
     lattice: tuple[int, ...] = ()
     points: int = 0
+    neighbours: int = 0
     rows: int | None = None
 
     def __post_init__(self) -> None:
@@ -50,6 +57,8 @@ class Plan:
             raise ValueError("a Plan takes either lattice= or points=")
         if self.points and (self.points < FEWEST_POINTS or self.points.bit_count() != 1):
             raise ValueError(f"points must be a power of two from 1024 up, got {self.points}")
+        if checks.whole_number(self.neighbours, "neighbours", 0) and shape:
+            raise ValueError("neighbours= goes with points=, not with lattice=")
         if self.rows is not None:
             checks.whole_number(self.rows, "rows")
 
@@ -61,7 +70,7 @@ class Plan:
         """The numbers in the largest array."""
         rows = self.room(mixture.rows)
         if self.points:
-            return rows * self.points
+            return max(rows**2, (self.neighbours or rows) * self.points)
         return int(_lattice_entries(rows, np.array(self.lattice, float), mixture.shared))
 
 
@@ -77,6 +86,11 @@ def checked(plan: Plan, mixture: Mixture) -> Plan:
         )
     if plan.lattice and len(plan.lattice) != dims:
         raise ValueError(f"the lattice must have {dims} sizes, got {plan.lattice}")
+    if plan.neighbours and not (mixture.suits_neighbours and plan.neighbours <= plan.room(rows)):
+        raise ValueError(
+            f"neighbours must be at most {plan.room(rows)}, and needs shared noise that is small "
+            "beside any angle's period"
+        )
     if 0 < plan.points < (least := POINTS_PER_ROW * plan.room(rows)):
         raise ValueError(f"points must be at least {least} for this many rows, got {plan.points}")
     if plan.entries(mixture) > MAX_ENTRIES:
@@ -129,41 +143,48 @@ def _points(
     return np.where(points >= fewest, points, 0).astype(int)
 
 
-def choose(like: Mixture, counts: np.ndarray, lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
+def choose(
+    like: Mixture, counts: np.ndarray, lengths: np.ndarray, crowds: np.ndarray, aims: np.ndarray
+) -> np.ndarray:
     """The cheapest bucketed plan for each of several mixtures, as rows for `from_row`.
 
     Args:
         like: Gives the dimensions, and whether the noise is shared.
         counts: Distinct outcomes in each.
         lengths: [mixture, dim], what a lattice must cover.
+        crowds: The neighbours that its outcomes need.
         aims: The error to plan each for.
     """
-    rows, dims = bucket(counts, ROW_SIZES), like.dims
-    if not like.suits_lattice:
-        return np.column_stack([rows, _points(rows, dims, aims)])
-    # Outcomes with much room between them seldom overlap, and so need fewer points.
-    room = lengths.astype(float).prod(1) / (rows * 7.0**dims)
-    easier = aims * np.clip(room, 1, 4) if dims <= 2 and like.shared else aims
-    points = _points(rows, dims, easier)
-    shapes = _lattice_shapes(lengths, aims)
-    sizes = shapes.astype(float)
-    # Past two dimensions, shapes vary so much between states that compiling them is the cost.
-    cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
+    rows, dims, shared = bucket(counts, ROW_SIZES), like.dims, like.shared
+    if suits_lattice := like.suits_lattice:
+        shapes = _lattice_shapes(lengths, aims)
+        sizes = shapes.astype(float)
+        # Past two dimensions, shapes vary so much between states that compiling them is the cost.
+        cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
+        fits = _lattice_entries(rows, sizes, shared) <= MAX_ENTRIES
+        if (fits & (cost <= 2 * FEWEST_POINTS)).all():
+            return np.column_stack([rows, 0 * rows, 0 * rows, shapes])
+    near = bucket(crowds, NEIGHBOUR_SIZES)
+    near *= like.suits_neighbours & (crowds <= near) & (NEIGHBOUR_COST * near < rows)
+    points = _points(rows, dims, aims)
+    if not suits_lattice:
+        return np.column_stack([rows, points, near * (points > 0)])
+    pooled = (POOLED_COST if shared else POOLED_COST_DENSE) * points
+    pooled = np.where(near, near * (1.5 * NEIGHBOUR_COST * pooled / rows + rows), pooled)
     # Where memory caps the pooled points, a lattice that fits is the more accurate.
-    capped = points < _points(rows, dims, easier, np.inf)
-    cheaper = cost <= (POOLED_COST if like.shared else POOLED_COST_DENSE) * points
-    use = (cheaper | capped) & (_lattice_entries(rows, sizes, like.shared) <= MAX_ENTRIES)
-    return np.column_stack([rows, points * ~use, shapes * use[:, None]])
+    capped = points < _points(rows, dims, aims, np.inf)
+    use = ((cost <= pooled) | capped) & fits
+    points *= ~use
+    return np.column_stack([rows, points, near * (points > 0), shapes * use[:, None]])
 
 
-def from_row(row: np.ndarray) -> Plan | None:
+@functools.cache
+def from_row(rows: int, points: int, neighbours: int, *shape: int) -> Plan | None:
     """The plan that `choose` meant, or None if none fits in memory."""
-    rows, points, *shape = row.tolist()
-    return (
-        Plan(rows=rows, points=points, lattice=tuple(filter(None, shape)))
-        if row[1:].any()
-        else None
-    )
+    lattice = tuple(filter(None, shape))
+    if not (points or lattice):
+        return None
+    return Plan(rows=rows, points=points, neighbours=neighbours, lattice=lattice)
 
 
 def rough(mixture: Mixture) -> Plan:

@@ -3,12 +3,14 @@
 Scrambled Sobol points are shared out among the actions, and each share is drawn from that action's
 Gaussian, slightly widened. Every action's density is evaluated on all the points, weighted by the
 inverse of the pool's density, and rescaled to sum to 1. The result is a true discrete channel.
+Where outcomes lie far apart, a share of the points is shown only to its action's neighbours.
 """
 
 import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +19,7 @@ from jaxtyping import Array, Float, Int
 from jempower.channels import own_noise
 from jempower.channels.arithmetic import dot, safe_log, stored
 from jempower.channels.mixture import Mixture
+from jempower.channels.neighbours import Neighbours
 from jempower.channels.solver import Bounds
 from jempower.results import AnyArray
 
@@ -26,6 +29,8 @@ STRETCHES = 64
 # The error allows for this many standard deviations. With the solver's gap, it covered all of
 # several hundred random problems.
 DEVIATIONS = 2.7
+# Past this, in nats, an outcome may be missing from the very points that should sample it.
+MOST_NEGLECTED = 0.05
 
 
 def widening(dims: int) -> float:
@@ -82,19 +87,34 @@ def log_densities(
 
 
 class Pooled(NamedTuple):
-    """A channel whose row a is `scales[a] * densities[a] * masses`, which is never formed."""
+    """A channel whose row a is `scales[a] * densities[a] * masses`, which is never formed.
 
-    densities: Float[Array, "action point"]
-    times_log: Float[Array, "action point"]  # densities * log(densities)
-    masses: Float[Array, " point"]
-    scales: Float[Array, " action"]
-    mean_log_density: Float[Array, " action"]
+    With `rows`, the matrices hold only those rows for each block of points, and are 0 elsewhere.
+    """
 
-    def log_mixture(self, weights: Array) -> Float[Array, " point"]:
-        return safe_log(dot(weights * self.scales, self.densities))
+    densities: Float[Array, "*block action point"]
+    times_log: Float[Array, "*block action point"]  # densities * log(densities)
+    rows: Int[Array, "block neighbour"] | None
+    masses: AnyArray = None  # [*block, point]
+    scales: AnyArray = None  # [action]
+    mean_log_density: AnyArray = None  # [action]
+
+    def over_actions(self, weights: Array, matrix: Array) -> Float[Array, "*block point"]:
+        if self.rows is None:
+            return dot(weights, matrix)
+        return jax.vmap(dot)(stored(weights[self.rows]), matrix)
+
+    def over_points(self, matrix: Array, values: Array, count: int) -> Float[Array, " action"]:
+        if self.rows is None:
+            return dot(matrix, values)
+        return jax.ops.segment_sum(jax.vmap(dot)(matrix, values).ravel(), self.rows.ravel(), count)
+
+    def log_mixture(self, weights: Array) -> Float[Array, "*block point"]:
+        return safe_log(self.over_actions(weights * self.scales, self.densities))
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        expected = dot(self.densities, self.masses * self.log_mixture(weights))
+        terms = self.masses * self.log_mixture(weights)
+        expected = self.over_points(self.densities, terms, len(weights))
         return self.mean_log_density - self.scales * expected
 
 
@@ -104,10 +124,13 @@ class Pool(NamedTuple):
     mixture: Mixture
     size: int
     shares: Float[Array, " action"]
+    near: Neighbours | None = None
 
     @property
-    def too_coarse(self) -> bool:
-        return False
+    def too_coarse(self) -> AnyArray:
+        if self.near is None:
+            return False
+        return (self.mixture.active & (self.near.neglected > MOST_NEGLECTED)).any()
 
     def room_for_gap(self, tol: Array) -> Array:
         """None: iterations cost little beside the points."""
@@ -120,28 +143,42 @@ class Pool(NamedTuple):
         ends = lax.cummax(jnp.where(mixture.active, jnp.cumsum(self.shares), 0))
         counts = jnp.diff(jnp.round(ends / ends[-1] * blocks).astype(int), prepend=0)
         sources = jnp.repeat(jnp.arange(mixture.rows), counts, total_repeat_length=blocks)
-        sources = jnp.tile(sources.repeat(self.size // (2 * blocks)), 2)
-        z = jnp.asarray(_normal_points(self.size, mixture.dims).astype(self.shares.dtype))
-        plain, wide = log_densities(mixture, sources, z, variance)
+        z = _normal_points(self.size, mixture.dims).astype(self.shares.dtype)
+        if self.near is None:
+            rows, sources = None, jnp.tile(sources.repeat(self.size // (2 * blocks)), 2)
+            plain, wide = log_densities(mixture, sources, jnp.asarray(z), variance)
+        else:
+            rows = self.near.rows[sources]
+            z = z.reshape(mixture.dims, 2, blocks, -1).transpose(2, 0, 1, 3)
+            z, own = z.reshape(blocks, mixture.dims, -1), np.zeros(1, int)
+            plain, wide = jax.vmap(lambda r, z: log_densities(mixture.take(r), own, z, variance))(
+                rows, z
+            )
         densities = jnp.exp(plain)
-        times_log = densities * safe_log(densities)
-        masses = 1 / dot(counts.astype(z.dtype), densities if variance == 1 else jnp.exp(wide))
-        scales = 1 / jnp.where(mixture.active, dot(densities, masses), 1)
-        mean_log_density = scales * dot(times_log, masses) + jnp.log(scales)
-        return Pooled(densities, times_log, masses, scales, mean_log_density)
+        found = Pooled(densities, densities * plain, rows)
+        wide = densities if variance == 1 else jnp.exp(wide)
+        masses = 1 / found.over_actions(counts.astype(z.dtype), wide)
+        totals = found.over_points(densities, masses, mixture.rows)
+        scales = 1 / jnp.where(mixture.active & (totals > 0), totals, 1)
+        means = scales * found.over_points(found.times_log, masses, mixture.rows) + jnp.log(scales)
+        return found._replace(masses=masses, scales=scales, mean_log_density=means)
 
     def refine(self, channel: Pooled, bounds: Bounds) -> tuple[Bounds, Array]:
         """The bounds as they are, and the integration error in them."""
         weights = bounds.distribution
         scaled, log_mixture = weights * channel.scales, channel.log_mixture(weights)
+        excess = scaled * (jnp.log(channel.scales) - bounds.divergences)
         # What each point adds to the information, to first order, given that rows are rescaled.
         influence = channel.masses * (
-            dot(scaled, channel.times_log)
-            + dot(scaled * (jnp.log(channel.scales) - bounds.divergences), channel.densities)
+            channel.over_actions(scaled, channel.times_log)
+            + channel.over_actions(excess, channel.densities)
             - jnp.exp(log_mixture) * log_mixture
         )
+        if self.near is not None:
+            influence = influence.reshape(len(influence), 2, -1).swapaxes(0, 1)
         first, second = influence.reshape(2, STRETCHES, -1).sum(2)
         deviation = jnp.linalg.norm(first - second)
         # An overlap so thin that no point fell in it leaves no scatter.
         unseen = 0.1 * jnp.exp(bounds.lower / 2) / (self.size * widening(self.mixture.dims) ** 2)
+        unseen += 0 if self.near is None else dot(weights, self.near.neglected)
         return bounds, DEVIATIONS * deviation + unseen + self.mixture.image_error()

@@ -13,6 +13,7 @@ from jempower.channels import plans, solver
 from jempower.channels.arithmetic import dot, safe_log, stored
 from jempower.channels.lattice import Cover, Lattice
 from jempower.channels.mixture import Mixture, first_of_equals
+from jempower.channels.neighbours import Neighbours
 from jempower.channels.plans import Plan
 from jempower.channels.pooled import Pool
 from jempower.channels.solver import Bounds
@@ -95,17 +96,18 @@ def prepare(
     start, overlap = mixture.active.astype(mixture.means.dtype), None
     if plan.points or mixture.rows <= min(math.prod(plan.lattice), 2048):
         overlap = lax.stop_gradient(mixture).overlap()
-        start /= jnp.maximum(dot(overlap, start), 1)  # Even over outcomes, not over actions.
+        start /= jnp.maximum(dot(start, overlap), 1)  # Even over outcomes, not over actions.
     start /= start.sum()
     if plan.points:
         shares = start if policy is None else start + policy
-        return Pool(mixture, plan.points, shares), start, overlap
+        near = Neighbours.of(mixture, plan.neighbours) if plan.neighbours else None
+        return Pool(mixture, plan.points, shares, near), start, overlap
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
 def _predict(overlap: Array, weights: Array) -> Array:
     """The divergences, roughly and up to a constant for each row, by one small product."""
-    return -safe_log(dot(overlap, weights))
+    return -safe_log(dot(weights, overlap))
 
 
 def _follow(hint: Hint, even: Array, overlap: Array) -> tuple[Array, Array]:

@@ -15,7 +15,8 @@ def _squared_singular_values(matrix: Float[Array, "output input"]) -> Float[Arra
     rows = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     if len(rows) > MOST_TURNED:
         return jnp.linalg.svd(rows, compute_uv=False) ** 2
-    rows = lax.fori_loop(0, 2 * len(rows) - 2, lambda _, rows: to_principal_axes(rows), rows)
+    sweeps = (0, 1, 4, 6)[len(rows) - 1]
+    rows = lax.fori_loop(0, sweeps, lambda _, rows: to_principal_axes(rows), rows)
     return (rows**2).sum(1)
 
 

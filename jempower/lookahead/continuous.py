@@ -48,6 +48,7 @@ def survey(
 class ContinuousLookahead:
     """A simulator, a horizon and a tolerance, checked and ready for states."""
 
+    grain = batching.BLOCK  # Chunks are cut between so many states.
     ceiling_advice = (
         "ln(number of distinct outcomes), where the map only counts outcomes: raise sensor_std, "
         "or add actions"
@@ -63,10 +64,7 @@ class ContinuousLookahead:
             self.count = tree.count_sequences(model.num_actions, horizon, numbers)
         else:
             self.count = self.budget * model.num_actions
-        observed, model = dims, self.model
-        if model.sensor is not None:
-            observed = jax.eval_shape(lambda: model.observe(jnp.zeros(dims))).size
-        self.tol = checks.tolerance(tol, plans.default_tol(observed))
+        self.tol = checks.tolerance(tol, plans.default_tol(self.model.observed_dims(dims)))
         # States in a chunk: enough to hide the cost of a call. Their rollouts go in groups that
         # stay in a CPU's cache.
         self._size = max(self.count, 128) * max(numbers // 4, 1)
@@ -92,12 +90,11 @@ class ContinuousLookahead:
             )
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
-                result = jax.tree.map(lambda x: x[0], self._solve(surveyed, np.arange(1), True)[0])
-                kept = result.distribution != 0
-                sequences = result.sequences if self.budget else self.sequences
-                return dataclasses.replace(
-                    result, distribution=result.distribution[kept], sequences=sequences[kept]
-                )
+                solved = vars(self._solve(surveyed, np.arange(1), True))
+                found = {key: np.asarray(x)[0] for key, x in solved.items() if x is not None}
+                found.setdefault("sequences", self.sequences)
+                kept = found["distribution"] != 0
+                return Result(**found | {k: found[k][kept] for k in ("distribution", "sequences")})
         mixture, fate = outcomes(self.model, state, self.horizon, self.budget)
         result = with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
@@ -123,17 +120,18 @@ class ContinuousLookahead:
         Each state is followed by its values of the parameters that are `swept`.
         """
         surveyed, places = self._survey(states, swept=swept)
-        result, ceilings = jax.tree.map(lambda x: x[places], self._solve(surveyed, places, weights))
+        solved = self._solve(surveyed, places, weights), surveyed[0].distinct, surveyed[1].failure
+        result, distinct, failure = jax.tree.map(lambda x: np.asarray(x)[places], solved)
         if not weights:
             result = dataclasses.replace(result, distribution=None, sequences=None)
-        return result, ceilings
+        return result, np.log(np.maximum(distinct + (failure >= 0), 1))
 
     def information(self, states: np.ndarray, policy: np.ndarray) -> Result:
         """Mutual information under chances for each action at every step, or for each sequence."""
         if len(policy) < self.count:
             policy = policy[self.sequences].prod(1)
         (problems, fates), places = self._survey(states, policy)
-        found = planned.solve(problems, places, self.tol, self.plan, 0)
+        found = jax.device_get(planned.solve(problems, places, self.tol, self.plan, 0))
         # Whether a sequence fails is seen for certain, and the survivors' channel tells the rest.
         alive = np.clip(np.asarray(problems.policy).sum(1), 0, 1) if self.model.terminal else 1.0
         chances = np.maximum(np.array([alive, 1 - alive], float), 1e-300)
@@ -163,12 +161,7 @@ class ContinuousLookahead:
             labels[(labels < 0) & alike.all(1)] = leader
         return labels
 
-    def _solve(
-        self, surveyed: tuple[Problem, Fate], places: np.ndarray, weights: bool
-    ) -> tuple[Result, np.ndarray]:
+    def _solve(self, surveyed: tuple[Problem, Fate], places: np.ndarray, weights: bool) -> Result:
         problems, fates = surveyed
         results = planned.solve(problems, places, self.tol, self.plan, self.count * weights)
-        ceilings = np.log(
-            np.maximum(np.asarray(problems.distinct) + (np.asarray(fates.failure) >= 0), 1)
-        )
-        return jax.device_get(_with_fates(results, fates)), ceilings
+        return _with_fates(results, fates)

@@ -93,7 +93,6 @@ def solve(model: Simulator, state: Array, power: Array, tol: Array, horizon: int
     return solver.invalidate(result, ~valid | ~jnp.isfinite(result.error), status)
 
 
-@functools.partial(jax.jit, static_argnames=("horizon", "spread", "swept"))
 def solve_all(
     model: Simulator,
     states: Array,
@@ -125,11 +124,12 @@ class LinearLookahead:
                 f"{horizon * model.hold:,} steps need {entries:.2g} numbers for their slopes, and "
                 f"the limit is {MAX_ENTRIES:.2g}; shorten the horizon"
             )
-        observed = jax.eval_shape(lambda: self.model.observe(jnp.zeros(dims))).size
-        rank = min(observed, horizon * model.actions[0].size)
+        rank = min(self.model.observed_dims(dims), horizon * model.actions[0].size)
         self.code = self.model.code + LAPACK * (rank > MOST_TURNED)
-        room = batching.accelerator_room() // 8 or 2**18
+        room = batching.accelerator_room() // 8 or 2**19
         self.chunk = batching.batch_size(min(room // entries, room // 256))
+        self._entries = entries
+        self.grain = max(self.chunk // len(batching.devices()) // 2, 1)
 
     def one(self, state: AnyArray) -> Result:
         return solve(
@@ -143,7 +143,8 @@ class LinearLookahead:
         if weights:
             raise ValueError("continuous actions have no list of sequences to keep weights for")
         dealt, wanted, places = batching.deal(states.astype(checks.working_dtype()), self.chunk)
-        spread = batching.Spread.of(self.chunk, 1, self.chunk)
+        spread = batching.Spread.of(self.chunk, self._entries, 2**15)
         settings = self.power, self.tol, self.horizon, spread, swept
-        found = solve_all(spread.replicated(self.model), dealt, wanted, *settings)
+        kernel = batching.on_one_core(solve_all, "horizon", "spread", "swept")
+        found = kernel(spread.replicated(self.model), dealt, wanted, *settings)
         return jax.tree.map(lambda x: np.asarray(x)[places], found), np.zeros(len(states))

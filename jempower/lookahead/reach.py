@@ -36,15 +36,21 @@ class _Edges:
         return after
 
 
-def _within(graph: Any, sources: np.ndarray, steps: int) -> np.ndarray:
-    """The states at most `steps` from any source, in order."""
+def _around(graph: Any, sources: np.ndarray, steps: int) -> tuple[np.ndarray, Any]:
+    """The states at most `steps` from any source, in order, and their part of the graph.
+
+    A world of few states is taken whole.
+    """
+    if graph.shape[0] <= 4 * len(sources):
+        return np.arange(graph.shape[0]), graph
     seen, frontier = np.zeros(graph.shape[0], bool), np.unique(sources)
     seen[frontier] = True
     while steps and len(frontier):
         ahead = graph[frontier].indices
         frontier, steps = np.unique(ahead[~seen[ahead]]), steps - 1
         seen[frontier] = True
-    return np.flatnonzero(seen)
+    near = np.flatnonzero(seen)
+    return near, graph[near][:, near]
 
 
 def _after(edges: _Edges, bits: np.ndarray, steps: int) -> np.ndarray:
@@ -69,7 +75,7 @@ def count_reached(graph: Any, sources: np.ndarray, steps: int, sensor: Any = Non
     counts = []
     for start in range(0, len(sources), SOURCES):
         group = sources[start : start + SOURCES]
-        near = _within(graph, group, steps)
+        near, local = _around(graph, group, steps)
         bits, index = (
             np.zeros((len(near) + 1, -(-len(group) // 64)), np.uint64),
             np.arange(len(group)),
@@ -79,7 +85,7 @@ def count_reached(graph: Any, sources: np.ndarray, steps: int, sensor: Any = Non
             (np.searchsorted(near, group), index // 8),
             np.uint8(128) >> (index % 8).astype(np.uint8),
         )
-        bits = _after(_Edges(graph[near][:, near]), bits, steps)
+        bits = _after(_Edges(local), bits, steps)
         if sensor is not None:
             seen = sensor[near]
             bits = _Edges(seen[:, np.unique(seen.indices)]).advance(bits)

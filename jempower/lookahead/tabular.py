@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jempower import checks
-from jempower.channels import discrete, stacked
+from jempower.channels import batching, discrete, stacked
 from jempower.lookahead import pruning, reach, tree, unmerged
 from jempower.lookahead.merging import Merger
 from jempower.models.tabular import TabularMDP
@@ -50,6 +50,7 @@ class TabularLookahead:
             model.sensor is None or model.sensor.width == 1
         )
         self.budget = pruning.checked_budget(budget, model.num_actions, horizon)
+        self.grain = reach.SOURCES if self.deterministic else batching.BLOCK
         if self.deterministic:  # It has no more distinct prefixes than states, so none need go.
             self.budget = None
 

@@ -66,7 +66,7 @@ def _require_one_job(identity: dict[str, Any]) -> None:
 def _open(job: Job, quantity: str, out: str | os.PathLike | None) -> Any:
     """Where the tiles go. The first process decides their size."""
     processes, identity = hosts.place()[1], {}
-    chunk = even_chunk(job.total, job.lookahead.chunk, processes)
+    chunk = even_chunk(job.total, job.lookahead.chunk, processes, job.lookahead.grain)
     if processes > 1 or out is not None:
         identity = job.identity() | {"quantity": quantity}
         _require_one_job(identity | {"out": out is not None})

@@ -27,9 +27,8 @@ def thread_count(*codes: str) -> int:
     """
     if accelerator_room():
         return 2
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     blocking = jax.__version_info__ < (0, 12) and any(LAPACK in code for code in codes)
     return max((cores - 1) // 2, 1) if blocking else cores
 
@@ -59,9 +58,9 @@ def progress_bar(total: int, wanted: bool | None, label: str) -> Iterator[Callab
         yield report
 
 
-def even_chunk(total: int, most: int, processes: int = 1) -> int:
-    """A chunk of at most `most` states that keeps every thread and device equally busy."""
-    unit, workers = BLOCK * len(devices()), thread_count() * processes
+def even_chunk(total: int, most: int, processes: int = 1, grain: int = BLOCK) -> int:
+    """A chunk of at most `most` states, in whole grains, that keeps all threads equally busy."""
+    unit, workers = grain * len(devices()), thread_count() * processes
     if most < unit:
         return most
     units = math.ceil(total / unit)
@@ -109,6 +108,9 @@ def run_chunks(
     threads, ended = threads or thread_count(), threading.Event()
     queue: collections.deque[Future[None]] = collections.deque()
     with progress_bar(total, progress, label) as advance, ThreadPoolExecutor(threads) as pool:
+        if 0 < total <= chunk:  # A new thread would cost a small job most of its time.
+            with jax.core.eval_context():
+                return task(0)
         try:
             for start in range(0, total, chunk):
                 queue.append(pool.submit(task, start))

@@ -58,12 +58,9 @@ def _process_std(values: Any) -> AnyArray:
 
 
 def _state_sizes(model: "Simulator") -> dict[str, int]:
-    options = {key: getattr(model, key) for key in ("periods", "names", "units", "region")}
-    if model.sensor is None and model.sensor_std.ndim:
-        options["sensor_std"] = model.sensor_std
-    if np.ndim(model.process_std):
-        options["process_std"] = model.process_std
-    return {key: len(value) for key, value in options.items() if value is not None}
+    fields, keys = vars(model), ["periods", "names", "units", "region"]
+    keys += ["sensor_std"] * (fields["sensor"] is None) + ["process_std"]
+    return {k: len(x) for k in keys if (x := fields[k]) is not None and getattr(x, "ndim", 1)}
 
 
 def _is_ready(model: "Simulator") -> bool:
@@ -190,6 +187,12 @@ class Simulator(eqx.Module):
     @property
     def observed_periods(self) -> Periods:
         return (self.periods if self.sensor is None else self.sensor_periods) or ()
+
+    def observed_dims(self, dims: int) -> int:
+        """The length of an observation, given that of a state."""
+        if self.sensor is None:
+            return dims
+        return jax.eval_shape(lambda: self.observe(jnp.zeros(dims))).size
 
     def labels(self, dims: int) -> tuple[str, ...]:
         """Each dimension's name with its unit."""

@@ -1,0 +1,67 @@
+"""Simulators as a user would write them. No constant in jempower was chosen on these."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+import jempower as jem
+
+
+def _growth(state, harvest):
+    return state + 0.8 * state * (1 - state / 4) - 0.3 * jnp.tanh(state) * harvest
+
+
+def fishery():
+    options = {"sensor_std": 0.03, "names": ("stock",), "region": ((0.1, 5),)}
+    return jem.Simulator(_growth, [0.0, 1.0, 2.0], **options)
+
+
+def _double_well(state, force, params):
+    position, speed = state
+    for _ in range(3):
+        speed += 0.1 * (position - position**3 - params["damping"] * speed + force)
+        position += 0.1 * speed
+    return jnp.array([position, speed])
+
+
+def duffing(noise=0.1, forces=5, gusts=0.0):
+    return jem.Simulator(
+        _double_well,
+        np.linspace(-2, 2, forces),
+        sensor_std=noise,
+        process_std=[0, gusts],
+        params={"damping": 0.2},
+        names=("position", "speed"),
+        region=((-2, 2), (-2, 2)),
+    )
+
+
+def _drive(state, action):
+    x, y, heading = state
+    speed = action[0] / (1 + 0.2 * (x**2 + y**2))  # The mud deepens away from the origin.
+    heading += action[1] * speed
+    return jnp.array([x + speed * jnp.cos(heading), y + speed * jnp.sin(heading), heading])
+
+
+def car():
+    return jem.Simulator(
+        _drive,
+        [[1, -0.6], [1, 0], [1, 0.6], [-0.5, 0]],
+        sensor_std=0.2,
+        periods=(None, None, 2 * math.pi),
+        names=("x", "y", "heading"),
+        region=((-3, 3), (-3, 3), 0),
+    )
+
+
+def network():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(size=(6, 6)) / 2
+    return jem.Simulator(
+        lambda state, push: jnp.tanh(weights @ state) + push,
+        rng.normal(size=(4, 6)),
+        sensor_std=0.5,
+        names=tuple("abcdef"),
+        region=((-2, 2), (-2, 2), 0.5, -1, 0, 1),
+    )
