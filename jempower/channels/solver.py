@@ -3,10 +3,10 @@
 For any weights p over the actions, with d[a] the divergence of action a's outcomes from the
 mixture of all, sum(p * d) <= capacity <= max(d). The loop stops on the gap between the best of
 these bounds, so its acceleration decides how soon the answer comes, and never whether it is right.
+The two bounds need not come from the same weights.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -31,6 +31,18 @@ class Channel(Protocol):
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         """KL(outcomes of each action || the mixture with these weights), in nats."""
+        ...
+
+
+class Guide(Protocol):
+    """Cheap guesses at a channel. Weights that are left out must not affect them."""
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        """Changes about as the channel's do, and by -log(c) when the weights are scaled by c."""
+        ...
+
+    def top_up(self, weights: Array, excess: Array) -> Float[Array, " action"]:
+        """About the least weight to add, so that each divergence falls by its `excess`."""
         ...
 
 
@@ -70,7 +82,7 @@ def blahut_arimoto(
     start: Float[Array, " action"],
     *,
     gap: ArrayLike,
-    guide: Callable[[Array], Array] | None = None,
+    guide: Guide | None = None,
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
@@ -84,9 +96,8 @@ def blahut_arimoto(
         start: Weights to start from, at any scale. Rows with weight 0 are left out for good,
             which is how padding and merged rows are hidden.
         gap: In nats.
-        guide: A cheap function of the weights that changes about as d does, and by -log(c) when
-            they are scaled by c. It steers the updates between two looks at the channel. Weights
-            that are left out must not affect it. By default it is d itself.
+        guide: Steers the updates between two looks at the channel, and proposes weights for the
+            upper bound. By default the channel steers.
         forecast: A guess at d - sum(p * d) for `start`, to climb by before the first look. NaN if
             there is none.
         max_iterations: The most looks at the bounds.
@@ -96,7 +107,29 @@ def blahut_arimoto(
     active = start > 0
     floor = jnp.finfo(start.dtype).eps ** 2
 
-    steer = guide or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
+    def steer(weights: Array) -> Array:
+        if guide is None:
+            return channel.divergences(jnp.where(active, weights, 0))
+        return guide.divergences(weights)
+
+    def ceiling(weights: Array, ascent: Array, information: Array) -> tuple[Array, Array]:
+        """An upper bound, and a guess at how far above the information the best one would be.
+
+        max(d) is set by the one worst action. Topping up the few that exceed the information
+        costs every action only the weight that was added, which is a mean of their excesses.
+        """
+        worst = ascent.max()
+        if guide is None:
+            return information + worst, worst
+        added = guide.top_up(weights, at_least(ascent, 0))
+        cost = tree_sum(added)
+
+        def look() -> Array:
+            return jnp.where(active, channel.divergences((weights + added) / (1 + cost)), 0).max()
+
+        worthwhile = (cost < gap) & (worst > gap)
+        upper = jnp.minimum(information + worst, lax.cond(worthwhile, look, lambda: jnp.inf + cost))
+        return upper, jnp.where(worthwhile, upper - information, cost)
 
     def climb(search: _Search) -> tuple[Array, Array]:
         # The curvature is at most the squared Hellinger diameter of the rows, and so at most
@@ -128,11 +161,11 @@ def blahut_arimoto(
         information = tree_sum(weights * divergences)
         ascent = jnp.where(active, divergences - information, 0)
 
-        old = search.best
+        old, (upper, hoped) = search.best, ceiling(weights, ascent, information)
         better = (information >= old.lower) | (not accelerate)
         best = Bounds(
             lower=jnp.where(better, information, old.lower),
-            upper=jnp.minimum(divergences.max(), old.upper),
+            upper=jnp.minimum(upper, old.upper),
             distribution=jnp.where(better, weights, old.distribution),
             divergences=jnp.where(better, divergences, old.divergences),
             iterations=old.iterations + 1,
@@ -147,8 +180,8 @@ def blahut_arimoto(
         )
         age = jnp.where(uphill, search.age + search.steps, 0)
         # The gap falls about as 1 / age^2, which tells how many more updates it needs.
-        needed = jnp.maximum((age + 2) * (jnp.sqrt(best.gap / gap) - 1) + 4, 1)
-        steps = jnp.minimum(needed, trusted).astype(trusted.dtype)
+        needed = (age + 2) * (jnp.sqrt(jnp.clip(hoped, 0, best.gap) / gap) - 1) + 4
+        steps = jnp.clip(needed, 1, trusted).astype(trusted.dtype)
         return _Search(
             best=best,
             weights=weights,
