@@ -24,7 +24,11 @@ from jempower.maps.workers import run_chunks
 BASELINE_CHUNK = 4
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
+# Of the compiler options that jempower uses on a CPU, this is the one that helps the baseline.
+OPTIONS = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+
+
+@functools.partial(jax.jit, static_argnames="horizon", compiler_options=OPTIONS)
 def baseline_chunk(model, states, keys, horizon):
     """200 samples for each sequence, to a change of 1e-5 or 150 iterations, in float32.
 

@@ -136,6 +136,17 @@ def are_distributions(rows: AnyArray) -> AnyArray:
     return (rows >= 0).all(-1) & (abs(rows.sum(-1) - 1) <= SUM_TOLERANCE)
 
 
+def brief(values: Any) -> str:
+    """Numbers on one short line."""
+    if not isinstance(values, np.ndarray | np.generic | jax.Array) or is_traced(values):
+        return f"{values!s:.40}"
+    if values.size > 6:
+        return f"<{' x '.join(map(str, values.shape))}>"
+    return np.array2string(
+        np.ravel(values) if values.ndim else np.asarray(values), formatter={"all": "{:.4g}".format}
+    )
+
+
 def describe_row(row: np.ndarray) -> str:
     """What keeps a row from being a distribution."""
     if not np.isfinite(row).all():

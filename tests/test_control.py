@@ -13,6 +13,7 @@ import xarray
 from scipy import optimize
 
 import jempower as jem
+from jempower.channels.water_filling import water_fill
 from jempower.control.agents import best
 from jempower.systems.acrobot import SWING_UP
 from jempower.systems.pendulum import swing_up_cost
@@ -139,6 +140,17 @@ def test_value_iteration():
 
 def _linear(state, action, p):
     return p["a"] @ state + p["b"] @ action
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (2, 30), (3, 3), (4, 40), (9, 3), (6, 6)])
+def test_water_filling_agrees_with_float64_over_many_scales(shape):
+    rng, rank = np.random.default_rng(0), min(shape)
+    left, _, right = np.linalg.svd(rng.normal(size=(200, *shape)), full_matrices=False)
+    values = -np.sort(-(10 ** rng.uniform(-2, 3, (200, rank))))
+    found, rounding = jax.vmap(water_fill, (0, None))(left * values[:, None] @ right, 1.0)
+    levels = ((1 + (values**-2).cumsum(1)) / np.arange(1, rank + 1)).min(1, keepdims=True)
+    exact = np.log(np.maximum(levels * values**2, 1)).sum(1) / 2
+    assert (abs(found - exact) <= 3 * rounding + 1e-6 * (1 + exact)).all()
 
 
 @pytest.mark.parametrize("power", [1e-4, 0.3, 100.0])

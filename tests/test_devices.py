@@ -149,3 +149,17 @@ def test_tiles_are_boxes_and_stretches_that_cover_once(shape, most):
     assert boxes == [list(tiles.span(tile)) for tile in range(tiles.total)]
     assert np.concatenate(boxes).tolist() == list(range(numbers.size))
     assert max(map(len, boxes)) <= most
+
+
+def test_steps_that_solve_linear_systems_do_not_hang(tmp_path):
+    program = """
+import jax.numpy as jnp, numpy as np, jempower as jem
+def step(x, u):
+    inertia = 3 * jnp.eye(8) + jnp.outer(jnp.sin(jnp.arange(8) * x[0]), jnp.ones(8)) / 9
+    return x + jnp.linalg.solve(inertia, jnp.full(8, u))[:1]
+model, line = jem.Simulator(step, np.linspace(-1, 1, 5), sensor_std=1.0), jem.Grid(x=(-1, 1, 9000))
+assert jem.empowerment_map(model, line).converged.all()
+assert jem.empowerment_map(model, line, power=1).converged.all()
+"""
+    ((code, _, errors),) = together([["-c", program]], tmp_path)
+    assert code == 0, errors

@@ -10,6 +10,7 @@ from problems import random_mixture
 
 import jempower as jem
 from jempower import gaussian_mixture_capacity as capacity
+from jempower.channels import plans
 
 PAIR = np.array([[-1.0], [1.0]]), np.full((2, 1, 1), 0.978694**2)
 
@@ -111,6 +112,31 @@ def test_a_plan_that_is_too_small_says_so():
     assert result.status == jem.Status.PLAN_TOO_SMALL
 
 
+@pytest.mark.parametrize("dims", [2, 3, 6])
+def test_scattered_clusters_need_only_their_neighbours(dims, monkeypatch):
+    means = (cloud(1, 30, dims, 300)[:, None] + cloud(2, 90, dims, 1.5).reshape(30, 3, -1)).reshape(
+        90, -1
+    )
+    used, make = [], plans.from_row
+    monkeypatch.setattr(plans, "from_row", lambda *row: used.append(make(*row)) or used[-1])
+    result = capacity(means, np.eye(dims))
+    parts = [
+        reference.gaussian_capacity(x, np.eye(dims), points=2**15) for x in np.split(means, 30)
+    ]
+    assert used[0].neighbours == 8
+    assert abs(result.value - np.logaddexp.reduce(parts)) <= result.error
+
+
+@pytest.mark.filterwarnings("ignore::jempower.AccuracyWarning")
+@pytest.mark.parametrize("spread", [1, 5, 8, 12])
+def test_too_few_neighbours_are_never_silently_wrong(spread):
+    means = cloud(3, 32, 2, spread)
+    result = capacity(means, np.eye(2), plan=jem.Plan(points=8192, neighbours=6))
+    miss = abs(result.value - reference.gaussian_capacity(means, np.eye(2)))
+    assert miss <= result.error or (np.isnan(miss) and result.status == jem.Status.PLAN_TOO_SMALL)
+    assert np.isnan(miss) == (spread == 1) or spread in (5, 8)
+
+
 def test_gradient_matches_finite_differences():
     means, move = cloud(4, 5, 2), cloud(5, 5, 2, 1.0)
     slopes = jax.grad(lambda m: capacity(m, np.eye(2)).value)(jnp.asarray(means))
@@ -153,6 +179,7 @@ def test_monte_carlo_is_the_published_algorithm():
         (*PAIR, {"method": "exact"}, "method must be"),
         (*PAIR, {"plan": jem.Plan(lattice=(8, 8))}, "1 sizes"),
         (*PAIR, {"plan": jem.Plan(points=2**30)}, "limit"),
+        (*PAIR, {"plan": jem.Plan(points=1024, neighbours=9)}, "neighbours must be at most 8"),
         (cloud(0, 6000, 5), np.eye(5), {}, "too many to compare in memory"),
     ],
 )

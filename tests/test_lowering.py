@@ -47,6 +47,7 @@ KERNELS = {
     "one state": lambda: (jax.vmap(lambda s: jem.empowerment(PENDULUM, s).value), np.zeros((3, 2))),
     "gradient": lambda: (jax.grad(lambda s: jem.empowerment(PENDULUM, s, 2).value), np.zeros(2)),
     "lattice map": lambda: map_kernels(PENDULUM, jem.Plan(lattice=(32, 16))),
+    "neighbours": lambda: map_kernels(PENDULUM, jem.Plan(points=1024, neighbours=8)),
     "pruned with process noise": lambda: (
         lambda s: (
             jem.empowerment(
@@ -72,7 +73,7 @@ def test_lowering(name, platform):
     assert not re.search(r"custom_call @\S*callback|stablehlo\.(send|recv|outfeed|infeed)", text)
     assert "xf64>" not in text
     products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert products
+    assert products or name == "continuous actions"  # Its small products are written out.
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 

@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -198,6 +199,20 @@ def test_gradients_in_params_noise_and_closures():
     slope = (exact(1.01) - exact(0.99)) / 0.02
     assert jax.grad(by_params, (0, 1))(1.0, 0.5) == pytest.approx((slope, -2 * slope), abs=0.01)
     assert jax.grad(by_closure)(1.0) == pytest.approx(slope, abs=0.01)
+
+
+@pytest.mark.parametrize(("actions", "horizon"), [(2, 2), (3, 5), (70, 2)])
+def test_a_tree_grown_in_groups_is_the_same_tree(actions, horizon):
+    model = jem.Simulator(
+        lambda s, a: jnp.sin(2 * s[::-1]) + a,
+        np.linspace(-1, 1, actions),
+        sensor_std=0.1,
+        terminal=lambda s: s[0] > 1.5,
+    )
+    state = jnp.array([0.3, -0.2])
+    expected = tree.expand(model, state, horizon)
+    found = tree.Grower(model, state, 1).in_groups(horizon)
+    chex.assert_trees_all_close(found, expected, atol=1e-5)
 
 
 def test_a_network_as_the_step_function():

@@ -97,6 +97,7 @@ def _one_core_options() -> dict[str, Any]:
         "xla_cpu_multi_thread_eigen": False,
         "xla_cpu_experimental_ynn_fusion_type": "",
         "xla_cpu_prefer_vector_width": 512,
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     }
     try:
         jax.jit(jnp.negative, compiler_options=options).lower(1.0).compile()

@@ -63,7 +63,8 @@ def solve(
     mixture = problems.mixture
     (batch, dims, rows), dtype = mixture.means.shape, mixture.means.dtype
     counts, lengths = np.asarray(problems.distinct), np.asarray(problems.cover.lengths)
-    attempts = Attempt(*(np.zeros((batch, *each), dtype) for each in ((), (), (kept,), ())))
+    blanks: Any = (np.zeros((batch, *each), dtype) for each in ((), (), (kept,), ()))
+    attempts = Attempt(*blanks)
     solved = np.zeros(batch, bool)
 
     def on(members: np.ndarray, kernel: Callable, entries: int, *more: Any, **static: Any) -> Any:

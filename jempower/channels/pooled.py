@@ -150,7 +150,7 @@ class Pool(NamedTuple):
         else:
             rows = self.near.rows[sources]
             z = z.reshape(mixture.dims, 2, blocks, -1).transpose(2, 0, 1, 3)
-            z, own = z.reshape(blocks, mixture.dims, -1), np.zeros(1, int)
+            z, own = z.reshape(blocks, mixture.dims, -1), jnp.zeros(1, int)
             plain, wide = jax.vmap(lambda r, z: log_densities(mixture.take(r), own, z, variance))(
                 rows, z
             )

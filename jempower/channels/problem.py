@@ -1,6 +1,7 @@
 """One Gaussian channel, solved by one plan. Everything here is pure."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jempower.channels import plans, solver
-from jempower.channels.arithmetic import at_least, dot, safe_log, stored
+from jempower.channels.arithmetic import dot, safe_log, stored
 from jempower.channels.lattice import Cover, Lattice
 from jempower.channels.mixture import Mixture, first_of_equals
 from jempower.channels.neighbours import Neighbours
@@ -24,8 +25,6 @@ NARROW_GAP, MERGING = 0.1, 0.02
 SENSITIVITY = 0.5
 # Channels whose first guesses differ by less than this, summed, have similar answers.
 SIMILAR = 0.1
-# A top-up is this much more than the overlaps ask for, since they are only a guide.
-TOP_UP = 1.4
 
 
 class Problem(NamedTuple):
@@ -106,25 +105,16 @@ def prepare(
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-class Overlaps(NamedTuple):
-    """A `solver.Guide` that needs one small product, with the outcomes' pairwise overlaps."""
-
-    matrix: Float[Array, "action action"]
-
-    def divergences(self, weights: Array) -> Array:
-        return -safe_log(dot(weights, self.matrix))
-
-    def top_up(self, weights: Array, excess: Array) -> Array:
-        # Rivals for one place share the task, the neediest taking most.
-        rivals = at_least(dot(excess**2, self.matrix), 1e-30)
-        return TOP_UP * dot(weights, self.matrix) * excess * (excess**2 / rivals)
+def _predict(overlap: Array, weights: Array) -> Array:
+    """The divergences, roughly and up to a constant for each row, by one small product."""
+    return -safe_log(dot(weights, overlap))
 
 
-def _follow(hint: Hint, even: Array, guide: Overlaps) -> tuple[Array, Array]:
+def _follow(hint: Hint, even: Array, overlap: Array) -> tuple[Array, Array]:
     """Starting weights and a forecast, from the hint if it is of a similar channel."""
     similar = jnp.abs(even - hint.even).sum() < SIMILAR
     start = jnp.where(similar & (even > 0), 0.85 * hint.weights + 0.15 * even, even)
-    return start, jnp.where(similar, hint.offsets + guide.divergences(start), jnp.nan)
+    return start, jnp.where(similar, hint.offsets + _predict(overlap, start), jnp.nan)
 
 
 def attempt(
@@ -141,17 +131,20 @@ def attempt(
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     room = integrator.room_for_gap(tol) - SENSITIVITY * mixture.roundoff
     gap = jnp.maximum(jnp.where(thorough, 0, room), NARROW_GAP * tol)
-    guide = None if overlap is None else Overlaps(overlap)
     if policy is None:
-        start, forecast = _follow(hint, even, guide) if hint and guide else (even, None)
+        start, guide, forecast = even, None, None
+        if overlap is not None:
+            guide = functools.partial(_predict, overlap)
+            if hint is not None:
+                start, forecast = _follow(hint, even, overlap)
         gap = jnp.where(hopeless, jnp.inf, gap)
         bounds = solver.blahut_arimoto(channel, start, gap=gap, guide=guide, forecast=forecast)
     else:
         divergences = jnp.where(mixture.active, channel.divergences(policy), 0)
         bounds = Bounds(dot(policy, divergences), dot(policy, divergences), policy, divergences)
     weights = bounds.distribution
-    if hint and guide:
-        offsets = bounds.divergences - bounds.lower - guide.divergences(weights)
+    if hint is not None and overlap is not None:
+        offsets = bounds.divergences - bounds.lower - _predict(overlap, weights)
         hint = Hint(jnp.where(hopeless, 0, even), weights, offsets)
     bounds, integration = integrator.refine(channel, bounds)  # type: ignore[arg-type]
     if index is not None:

@@ -7,6 +7,7 @@ The two bounds need not come from the same weights.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -24,6 +25,8 @@ STEP = 1.3
 MOST_UPDATES = 12
 # A gap of a few roundings may never close. One more is accepted after each so many iterations.
 PATIENCE = 500
+# A top-up is this much more than the guide asks for, since it is only a guide.
+TOP_UP = 1.4
 
 
 class Channel(Protocol):
@@ -31,18 +34,6 @@ class Channel(Protocol):
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         """KL(outcomes of each action || the mixture with these weights), in nats."""
-        ...
-
-
-class Guide(Protocol):
-    """Cheap guesses at a channel. Weights that are left out must not affect them."""
-
-    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        """Changes about as the channel's do, and by -log(c) when the weights are scaled by c."""
-        ...
-
-    def top_up(self, weights: Array, excess: Array) -> Float[Array, " action"]:
-        """About the least weight to add, so that each divergence falls by its `excess`."""
         ...
 
 
@@ -82,7 +73,7 @@ def blahut_arimoto(
     start: Float[Array, " action"],
     *,
     gap: ArrayLike,
-    guide: Guide | None = None,
+    guide: Callable[[Array], Array] | None = None,
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
@@ -96,8 +87,10 @@ def blahut_arimoto(
         start: Weights to start from, at any scale. Rows with weight 0 are left out for good,
             which is how padding and merged rows are hidden.
         gap: In nats.
-        guide: Steers the updates between two looks at the channel, and proposes weights for the
-            upper bound. By default the channel steers.
+        guide: A cheap function of the weights that changes about as d does, and by -log(c) when
+            they are scaled by c. It steers the updates between two looks at the channel, and
+            proposes weights for the upper bound. Weights that are left out must not affect it. By
+            default d itself steers.
         forecast: A guess at d - sum(p * d) for `start`, to climb by before the first look. NaN if
             there is none.
         max_iterations: The most looks at the bounds.
@@ -107,10 +100,7 @@ def blahut_arimoto(
     active = start > 0
     floor = jnp.finfo(start.dtype).eps ** 2
 
-    def steer(weights: Array) -> Array:
-        if guide is None:
-            return channel.divergences(jnp.where(active, weights, 0))
-        return guide.divergences(weights)
+    steer = guide or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
 
     def ceiling(weights: Array, ascent: Array, information: Array) -> tuple[Array, Array]:
         """An upper bound, and a guess at how far above the information the best one would be.
@@ -121,7 +111,10 @@ def blahut_arimoto(
         worst = ascent.max()
         if guide is None:
             return information + worst, worst
-        added = guide.top_up(weights, at_least(ascent, 0))
+        # Rivals for one outcome share the task, the neediest taking most.
+        excess = at_least(ascent, 0)
+        relief = -jax.jvp(guide, (weights,), (excess**2,))[1]
+        added = TOP_UP * excess * (excess**2 / at_least(relief, 1e-30))
         cost = tree_sum(added)
 
         def look() -> Array:

@@ -43,6 +43,13 @@ class Agent(eqx.Module):
     def __hash__(self) -> int:
         return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
 
+    def __repr__(self) -> str:
+        shown = [
+            f"{key}={x!r}" for key, x in vars(self).items() if isinstance(x, int | float | str)
+        ]
+        model = [repr(x) for key, x in vars(self).items() if key in ("model", "like")]
+        return f"{type(self).__name__}({', '.join(model + shown)})"
+
     def init(self, key: Array | int = 0) -> Any:
         """The memory to start with. `key`, a `jax.random` key or a seed, decides ties."""
         return as_key(key)

@@ -29,6 +29,9 @@ class Log(NamedTuple):
     units: tuple[str, ...]
     description: str
 
+    def __repr__(self) -> str:
+        return f"Log({self.description})"
+
 
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)

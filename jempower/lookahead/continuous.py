@@ -1,7 +1,6 @@
 """Empowerment of simulators: the tree's leaves as a channel with Gaussian outcomes."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -22,7 +21,6 @@ from jempower.results import AnyArray, Result, Status
 _with_fates = jax.jit(jax.vmap(with_fate))
 
 
-@functools.partial(jax.jit, static_argnames=("horizon", "spread", "tidy", "budget", "swept"))
 def survey(
     model: Simulator,
     states: Float[Array, "batch column"],
@@ -43,6 +41,14 @@ def survey(
         return (Problem.of(mixture, tol, tidy, policy), fate), None
 
     return batching.run_on(one, states, wanted, spread, common=(model,))
+
+
+_STATIC = "horizon", "spread", "tidy", "budget", "swept"
+# A step may close over a traced value, which a kernel with options of its own cannot take.
+_survey_one, _survey_many = (
+    jax.jit(survey, static_argnames=_STATIC),
+    batching.on_one_core(survey, *_STATIC),
+)
 
 
 class ContinuousLookahead:
@@ -85,7 +91,7 @@ class ContinuousLookahead:
         state = state.astype(checks.working_dtype())
         if not checks.is_traced(self.model, state, self.tol):
             options = {"horizon": self.horizon, "budget": self.budget, "spread": batching.Spread()}
-            surveyed = survey(
+            surveyed = _survey_one(
                 self.model, state[None], np.ones(1, bool), self.tol, tidy=True, **options
             )
             # Under jit, or if the step function closes over a traced value, this is traced too.
@@ -110,7 +116,7 @@ class ContinuousLookahead:
         spread = batching.Spread.of(self.chunk, self._size, 2**12)
         model = spread.replicated(self.model)
         options = {"horizon": self.horizon, "budget": self.budget, "policy": policy, "swept": swept}
-        return survey(model, dealt, wanted, self.tol, spread=spread, **options), places
+        return _survey_many(model, dealt, wanted, self.tol, spread=spread, **options), places
 
     def many(
         self, states: np.ndarray, weights: bool, swept: tuple[str, ...] = ()

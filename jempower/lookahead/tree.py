@@ -12,12 +12,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jempower import checks
 from jempower.channels.arithmetic import stored
+from jempower.models.functions import LONG
 from jempower.models.simulator import Simulator
 
 MAX_SEQUENCES = 2**20
 MAX_TREE_ENTRIES = 2**26
 # In roundings. A single one could be rounded away again.
 NUDGE = 8
+GROUP = 64
 
 
 class Node(NamedTuple):
@@ -139,17 +141,43 @@ class Grower:
                 held = actions[taken, None]
                 nodes = lax.fori_loop(1, self.hold, lambda _, nodes: branch(nodes, held, 0), nodes)
             return Tree(stored(nodes), None)
+        parents = jax.tree.map(lambda x: x.repeat(count, 0), tree.leaves)
+        return self._step_all(Tree(parents, tree.probes), taken, level)
+
+    def _step_all(self, tree: Tree, taken: np.ndarray, level: ArrayLike) -> Tree:
+        """Each leaf after the action that it takes, and the probes after this level's."""
+        assert tree.probes is not None
+        count, actions = self.model.num_actions, jnp.asarray(self.model.actions)
         # The probes ride behind the leaves, so that they need no pass of their own.
         factors = np.concatenate([np.ones_like(nudges(self.state)[0]), *nudges(self.state)])
         probes = tree.probes._replace(state=tree.probes.state * factors)
-        parents = jax.tree.map(
-            lambda x, y: jnp.concatenate([x.repeat(count, 0), y]), tree.leaves, probes
-        )
+        parents = jax.tree.map(lambda x, y: jnp.concatenate([x, y]), tree.leaves, probes)
         xp: Any = jnp if checks.is_traced(level) else np
         taken = xp.concatenate([taken, xp.array([level, -1 - level // 2] * 3) % count])  # type: ignore[operator]
         # Fused into the next level, each prefix would be simulated again for every leaf.
         nodes = stored(jax.vmap(self._advance)(*stored((parents, actions[taken]))))
         return Tree(jax.tree.map(lambda x: x[:-6], nodes), jax.tree.map(lambda x: x[-6:], nodes))
+
+    def in_groups(self, levels: int) -> Tree:
+        """All levels in groups of one size, so that the step is compiled once, not for each level.
+
+        A level overwrites the one before from its end, since no node comes before its parent.
+        """
+        count = self.model.num_actions
+        size = count ** np.clip(int(math.log(GROUP, count)), 1, levels)
+        turns = [(k, n) for k in range(levels) for n in range(0, count ** (k + 1), size)[::-1]]
+
+        def turn(tree: Tree, at: Array) -> tuple[Tree, None]:
+            level, start = at
+            parents = jax.tree.map(lambda x: x[(start + np.arange(size)) // count], tree.leaves)
+            new = self._step_all(Tree(parents, tree.probes), np.arange(size) % count, level)
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            probes = jax.tree.map(functools.partial(jnp.where, start == 0), new.probes, tree.probes)
+            return Tree(jax.tree.map(put, tree.leaves, new.leaves), probes), None
+
+        root = self.root()
+        leaves = jax.tree.map(lambda x: x.repeat(count**levels, 0), root.leaves)
+        return lax.scan(turn, Tree(leaves, root.probes), jnp.array(turns, jnp.int32))[0]
 
 
 def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
@@ -157,4 +185,6 @@ def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
     single = model.num_actions == 1
     levels, hold = (1, horizon * model.hold) if single else (horizon, model.hold)
     grower = Grower(model, state, hold)
+    if LONG in model.code and levels > 1 and not model.noisy:
+        return grower.in_groups(levels)
     return functools.reduce(grower.grow, range(levels), grower.root())

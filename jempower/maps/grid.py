@@ -36,6 +36,11 @@ def _coordinates(name: str, spec: Any) -> np.ndarray:
     return values
 
 
+def goes_round(points: Any, period: float) -> Any:
+    """Whether an angle's axis leaves no wider gap at its ends than between two of its points."""
+    return points[0] + period - points[-1] <= 1.001 * (points[1:] - points[:-1]).max(initial=0)
+
+
 def require_room(states: int) -> None:
     if states > MAX_STATES:
         raise checks.TooLargeError(

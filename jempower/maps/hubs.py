@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from jempower.lookahead.empowerment import Model, require_model
-from jempower.maps.grid import Grid
+from jempower.maps.grid import Grid, goes_round
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
 from jempower.models.tabular import TabularMDP
@@ -16,9 +16,7 @@ def _grid_edges(grid: Grid, periods: dict[str, float]) -> tuple[np.ndarray, np.n
     moves = []
     for name, points in grid.axes.items():
         index = np.arange(len(points))
-        closes = name in periods and points[0] + periods[name] - points[-1] <= 1.001 * np.diff(
-            points
-        ).max(initial=0)
+        closes = name in periods and goes_round(points, periods[name])
         moves.append(
             [np.take(index, index + k, mode="wrap" if closes else "clip") for k in (-1, 0, 1)]
         )

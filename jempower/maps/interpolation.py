@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jempower.maps.grid import Grid
+from jempower.maps.grid import Grid, goes_round
 
 
 def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Array, Array, Array]:
@@ -22,8 +22,7 @@ def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Arra
             inside, x, x - period * jnp.round((x - (points[0] + points[-1]) / 2) / period)
         )
         seam = points[0] + period - points[-1]
-        closes = (seam > slack) & (seam <= 1.001 * jnp.diff(points).max(initial=0))
-        reach = jnp.where(closes, seam, 0)
+        reach = jnp.where((seam > slack) & goes_round(points, period), seam, 0)
         points = jnp.concatenate([points[:1] - reach, points, points[-1:] + reach])
     inside = (x >= points[0] - slack) & (x <= points[-1] + slack)
     x = jnp.clip(x, points[0], points[-1])

@@ -15,10 +15,11 @@ from jaxtyping import Array
 from jempower import checks
 
 # Marks in a fingerprint, and the operations that earn them.
-OPAQUE, LAPACK = " and a callback", " and LAPACK"
+OPAQUE, LAPACK, LONG = " and a callback", " and LAPACK", " and long"
 _MARKED = {
     OPAQUE: "(pure|io)_callback",
     LAPACK: r"= (cholesky|eigh?|geqrf|geqp3|lu|qr|schur|svd|tri(angular|diagonal)_solve)\b",
+    LONG: r"\A(.*\n){2000}",
 }
 
 
@@ -82,7 +83,8 @@ def fingerprint(function: Callable, *arguments: Any) -> str:
     """A digest of what `function` computes now, with the values that it closes over.
 
     It is the same in every process. If it calls back into Python, where nothing can be seen, it
-    holds `OPAQUE`. If it factorises matrices, it holds `LAPACK`.
+    holds `OPAQUE`. If it factorises matrices, it holds `LAPACK`, and if it is slow to compile,
+    `LONG`.
     """
     traced = jax.make_jaxpr(lambda *xs: function(*xs))(*arguments)  # A new function is not cached.
     text = re.sub(r" at (0x[0-9a-f]+|\S+\.py:\d+)", "", str(traced.jaxpr))

@@ -41,6 +41,9 @@ class Prediction(eqx.Module):
     labels: tuple[str, ...] = eqx.field(static=True)
     periods: tuple[float | None, ...] | None = eqx.field(static=True)
 
+    def __repr__(self) -> str:
+        return f"Prediction({', '.join(self.labels)}; mean of shape {np.shape(self.mean)})"
+
     @property
     def std(self) -> AnyArray:
         """[step, dim]"""

@@ -60,7 +60,7 @@ def _process_std(values: Any) -> AnyArray:
 def _state_sizes(model: "Simulator") -> dict[str, int]:
     fields, keys = vars(model), ["periods", "names", "units", "region"]
     keys += ["sensor_std"] * (fields["sensor"] is None) + ["process_std"]
-    return {k: len(x) for k in keys if (x := fields[k]) is not None and getattr(x, "ndim", 1)}
+    return {k: len(x) for k in keys if (x := fields[k]) is not None and getattr(x, "ndim", True)}
 
 
 def _is_ready(model: "Simulator") -> bool:
@@ -169,6 +169,15 @@ class Simulator(eqx.Module):
 
     def __hash__(self) -> int:
         return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
+
+    def __repr__(self) -> str:
+        state = ", ".join(self.names or ()) or f"{self.dims or 'any'} dimensions"
+        noises = {
+            key: x for key in ("sensor_std", "process_std") if (x := vars(self)[key]) is not None
+        }
+        parts = [f"{self.name!r} on {state}" if self.name else state, f"{self.num_actions} actions"]
+        parts += [f"{key}={checks.brief(x)}" for key, x in noises.items()]
+        return f"Simulator({', '.join(parts + [f'hold={self.hold}'] * (self.hold > 1))})"
 
     @property
     def dims(self) -> int | None:
