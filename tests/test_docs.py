@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,17 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run_and_converge(page, tmp_path, monkeypatch):
+    if page.name == "mujoco.md":
+        pytest.importorskip("mujoco.mjx")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     exec("\n".join(examples(page)), namespace)
     assert namespace["result"].converged.all()
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    made = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
+    assert (ROOT / "docs" / "api.md").read_text() == made, "run python docs/make_api.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

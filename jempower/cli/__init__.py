@@ -1,5 +1,6 @@
 """The `jempower` command. This module only declares it, so that help needs no JAX."""
 
+import gc
 import importlib
 import os
 import sys
@@ -248,6 +249,7 @@ def _run(module: str, arguments: dict[str, Any]) -> None:
 
 def _set_up_jax(float64: bool) -> None:
     os.environ["MPLBACKEND"] = "agg"
+    gc.set_threshold(100_000)  # Collecting during imports and tracing takes a fifth of a short run.
     import jax
 
     if float64:
@@ -274,4 +276,5 @@ def main() -> None:
             raise
         print(f"error: {one_line(error)}", file=sys.stderr)
         code = getattr(error, "exit_code", 1)
+    gc.freeze()  # Or the last collection would visit all that JAX has made.
     sys.exit(code)

@@ -1,6 +1,7 @@
 """Length scales, amplitudes and noise by the marginal likelihood. Only this module uses GPJax."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -43,7 +44,9 @@ def _free(values: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _optimiser() -> Callable:
-    import gpjax  # Late, since importing it takes seconds and starts the XLA backend.
+    with warnings.catch_warnings():  # In a notebook it asks for widgets, which are not used here.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import gpjax  # Late, since importing it takes seconds and starts the XLA backend.
     import optax
 
     def loss(free: Array, x: Array, y: Array, count: Array, columns: Array) -> Array:

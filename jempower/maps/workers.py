@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
@@ -36,24 +35,19 @@ def thread_count(*codes: str) -> int:
 @contextlib.contextmanager
 def progress_bar(total: int, wanted: bool | None, label: str) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with each amount done. By default a bar needs a viewer."""
-    began = time.monotonic()
     if wanted is False or not (wanted or sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield lambda done: None
         return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    from tqdm import tqdm  # As plain text, which a notebook shows without widgets.
 
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    bar = Progress(*columns, console=Console(stderr=True), transient=not wanted)
-    task = bar.add_task(label, total=total)
+    layout = "{l_bar}{bar}| {n:,.0f}/{total:,} [{elapsed}<{remaining}]"
+    options = {"leave": bool(wanted), "delay": 0 if wanted else QUIET_SECONDS}
     lock = threading.Lock()
-    with contextlib.ExitStack() as stack:
+    with tqdm(total=total, desc=label, bar_format=layout, **options) as bar:
 
         def report(done: float) -> None:
             with lock:
-                bar.advance(task, done)
-                if not bar.live.is_started and (wanted or time.monotonic() - began > QUIET_SECONDS):
-                    stack.enter_context(bar)
+                bar.update(min(done, total - bar.n))  # Shares can add up to a rounding too much.
 
         yield report
 

@@ -1,15 +1,19 @@
 """Learning curves, and the states that explorers visited."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from jempower.exploration.results import Exploration
 from jempower.models.tabular import TabularMDP
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import LITERAL
+
+if TYPE_CHECKING:  # Drawing a map should not wait for the explorers to load.
+    from jempower.exploration.results import Exploration
 
 LABELS = {
     "entropy": "entropy of the model (nats)",
