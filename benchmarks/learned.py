@@ -101,7 +101,7 @@ def sampled(means, factors):
 def baseline(arrays, limits, states):
     values = np.empty(len(states))
 
-    def work(start, _):
+    def work(start, *_):
         with jax.enable_x64():
             leaves = jax.device_get(direct_leaves(arrays, limits, states[start]))
         values[start] = sampled(*leaves)

@@ -46,7 +46,7 @@ def baseline_chunk(model, states, keys, horizon):
 def baseline(model, states, horizon, chunk=BASELINE_CHUNK):
     keys, values = jax.random.split(jax.random.key(0), len(states)), np.empty(len(states))
 
-    def work(start, stop):
+    def work(start, stop, _):
         values[start:stop] = baseline_chunk(model, states[start:stop], keys[start:stop], horizon)
 
     run_chunks(work, len(states), chunk)

@@ -25,6 +25,7 @@ INTERNAL = {
     "entries",
     "relearned",
     "room",
+    "stages",
     "state_names",
 }
 

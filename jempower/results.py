@@ -1,5 +1,6 @@
 """What every computation returns, and how a shortfall is reported."""
 
+import dataclasses
 import enum
 import warnings
 from typing import Any
@@ -111,6 +112,21 @@ class Result(Estimate):
             f"Result(value={float(self.value):.6g}, error={float(self.error):.2g}, "
             f"status={Status(int(self.status)).name}{doubt})"
         )
+
+
+def join(parts: list[Result]) -> Result:
+    """Results for consecutive states as one. Shorter lists of sequences get weights of 0."""
+    if parts[0].distribution is not None:
+        most = max(part.distribution.shape[1] for part in parts)
+
+        def widen(part: Result) -> Result:
+            padding = (0, 0), (0, most - part.distribution.shape[1])
+            weights, sequences = np.pad(part.distribution, padding), part.sequences
+            sequences = None if sequences is None else np.pad(sequences, (*padding, (0, 0)), "edge")
+            return dataclasses.replace(part, distribution=weights, sequences=sequences)
+
+        parts = list(map(widen, parts))
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
 def census(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:

@@ -150,7 +150,7 @@ def _on_host(
 
     models = world, getattr(agent, "model", None)
     threads = thread_count(*(getattr(model, "code", "") for model in models))
-    run_chunks(work, len(starts), 1024 if lockstep else 1, progress, "Episodes", True, threads)
+    run_chunks(work, len(starts), 1024 if lockstep else 1, progress, "Episodes", threads)
     return list(map(np.concatenate, zip(*map(records.get, sorted(records)), strict=True)))
 
 

@@ -1,6 +1,7 @@
 """Running an explorer over several seeds, with learning curves."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -66,9 +67,7 @@ def _episodes(
     for steps in np.diff(ends, prepend=0).tolist():
         # The seeds fill the cores. Idle BLAS threads spin, and would take most of the time.
         with threadpool_limits(1, "blas"):
-            run_chunks(
-                lambda *stretch, steps=steps: work(steps, *stretch), len(runs), 1, reports=True
-            )
+            run_chunks(functools.partial(work, steps), len(runs), 1)
         if price:
             costs.append(np.asarray(price(np.array([run[2][-1] for run in runs]))).sum(1))
         yield {

@@ -156,6 +156,6 @@ def stream(
             found[seed] = estimates.scores(matrix, truth), matrix
 
     for checkpoint in checkpoints.tolist():
-        run_chunks(functools.partial(work, checkpoint), len(runs), 1, reports=True)
+        run_chunks(functools.partial(work, checkpoint), len(runs), 1)
         scores, counts = zip(*(found[seed] for seed in range(len(keys))), strict=True)
         yield {name: np.array([s[name] for s in scores]) for name in scores[0]}, list(counts)

@@ -129,9 +129,8 @@ class Merger:
             )
         self.horizon, self.states, self.actions = horizon, model.num_states, model.num_actions
         self.budget = budget
-        self.steps = [Step.of(model.transitions, model.num_actions)] * horizon
-        if model.sensor is not None:
-            self.steps.append(Step.of(model.sensor, 1))
+        first, *sensing = (Step.of(*stage) for stage in model.stages(1))
+        self.steps = [first] * horizon + sensing
 
     def expand(
         self, states: np.ndarray, *, history: bool, policy: np.ndarray | None = None

@@ -15,22 +15,7 @@ from jempower.channels import batching, discrete, stacked
 from jempower.lookahead import pruning, reach, tree, unmerged
 from jempower.lookahead.merging import Merger
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray, Result
-
-
-def join(parts: list[Result]) -> Result:
-    """Results for consecutive states as one. Shorter lists of sequences get weights of 0."""
-    if parts[0].distribution is not None:
-        most = max(part.distribution.shape[1] for part in parts)
-
-        def widen(part: Result) -> Result:
-            padding = (0, 0), (0, most - part.distribution.shape[1])
-            weights, sequences = np.pad(part.distribution, padding), part.sequences
-            sequences = None if sequences is None else np.pad(sequences, (*padding, (0, 0)), "edge")
-            return dataclasses.replace(part, distribution=weights, sequences=sequences)
-
-        parts = list(map(widen, parts))
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+from jempower.results import AnyArray, Result, join
 
 
 class TabularLookahead:

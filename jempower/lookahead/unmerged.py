@@ -12,16 +12,10 @@ from jempower.channels import solver
 from jempower.channels.arithmetic import dot
 from jempower.channels.discrete import solve_table
 from jempower.lookahead import reach, tree
-from jempower.models.sparse import SparseRows
 from jempower.models.tabular import TabularMDP
 from jempower.results import AnyArray, Result, Status
 
 MAX_ENTRIES = 2**26
-
-
-def _steps(model: TabularMDP, horizon: int) -> list[tuple[SparseRows, int]]:
-    sensing = [] if model.sensor is None else [(model.sensor, 1)]
-    return [(model.transitions, model.num_actions)] * horizon + sensing
 
 
 def _widths(model: TabularMDP, state: AnyArray, horizon: int) -> tuple[int, ...]:
@@ -46,7 +40,7 @@ def _solve(
 ) -> Result:
     valid = (state >= 0) & (state < model.num_states) & (tol > 0)
     support, rows = jnp.where(valid, state, 0).astype(int)[None], jnp.ones((1, 1))
-    for (table, actions), width in zip(_steps(model, horizon), widths, strict=True):
+    for (table, actions), width in zip(model.stages(horizon), widths, strict=True):
         columns, values = table.gather(support[:, None] * actions + jnp.arange(actions))
         inside = (columns >= 0) & (columns < table.outcomes)
         sound = (checks.are_distributions(values) & (inside | (values == 0)).all(-1)).all(1)

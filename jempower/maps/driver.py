@@ -11,13 +11,12 @@ import numpy as np
 
 from jempower import checks
 from jempower.lookahead.empowerment import refuse_if_too_large
-from jempower.lookahead.tabular import join
 from jempower.maps import hosts
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.maps.tiles import Tiles
 from jempower.maps.workers import even_chunk, progress_bar, run_chunks, thread_count
-from jempower.results import Result
+from jempower.results import Result, join
 
 MAX_KEPT_BYTES = 2**31
 # Processes meet after each thread has done this many tiles: seldom enough that they lose little by
@@ -108,7 +107,7 @@ def compute(
             if processes > 1 and out is None:
                 news.update({f"{tile} {key}": x for key, x in vars(found).items() if x is not None})
 
-        run_chunks(work, len(tiles), 1, reports=True, threads=threads)
+        run_chunks(work, len(tiles), 1, threads=threads)
         return news
 
     pending = plan["pending"]

@@ -63,21 +63,19 @@ def even_chunk(total: int, most: int, processes: int = 1, grain: int = BLOCK) ->
 
 
 def run_chunks(
-    work: Callable[..., None],
+    work: Callable[[int, int, Callable[[float], None]], None],
     total: int,
     chunk: int,
     progress: bool | None = False,
     label: str = "States",
-    reports: bool = False,
     threads: int | None = None,
 ) -> None:
-    """Call `work(start, stop)` on each stretch of `range(total)`.
+    """Call `work(start, stop, report)` on each stretch of `range(total)`.
 
     XLA runs a small kernel on one core and releases the GIL meanwhile, so threads use every core
     without a global setting. Few chunks are queued, so an error or Ctrl-C ends the run soon.
 
-    With `reports`, `work` also gets a function to call with each part of its stretch that is done.
-    That call ends the work if the run has ended.
+    `report` takes each part of the stretch that is done, and ends the work if the run has ended.
     """
     # These settings are per thread.
     float64, device = jax.enable_x64.value, jax.default_device.value
@@ -91,13 +89,12 @@ def run_chunks(
         stop = min(start + chunk, total)
         try:
             with jax.enable_x64(float64), jax.default_device(device):
-                work(start, stop, *[report] * reports)
+                work(start, stop, report)
         except CancelledError:  # The error that ended the run is the one to raise.
             return
         except Exception:
             ended.set()
             raise
-        advance(0 if reports else stop - start)
 
     threads, ended = threads or thread_count(), threading.Event()
     queue: collections.deque[Future[None]] = collections.deque()

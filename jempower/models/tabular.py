@@ -192,6 +192,11 @@ class TabularMDP(eqx.Module):
         seen = "" if self.sensor is None else f", {self.sensor.outcomes:,} observations"
         return f"TabularMDP({self.name!r}, {sizes}{seen})"
 
+    def stages(self, horizon: int) -> list[tuple[SparseRows, int]]:
+        """The tables between a state and what is finally seen, each with its number of actions."""
+        sensing = [] if self.sensor is None else [(self.sensor, 1)]
+        return [(self.transitions, self.num_actions)] * horizon + sensing
+
     def replace(self, **changes: Any) -> "TabularMDP":
         """A copy with some of the constructor's arguments changed."""
         options = {key: getattr(self, key) for key in ("transitions", "sensor", "layout", "name")}
