@@ -66,6 +66,8 @@ def entry(name, thing):
     if built:
         yield f"`{name}{signature(called)}`"
     yield markdown(thing.__doc__)
+    if name == "Status":
+        yield "\n".join(f"- `{status.name}`: {status.message}" for status in thing)
     for head, function in members(thing) if inspect.isclass(thing) else ():
         yield f"**`.{head}`** {markdown(function.__doc__)}"
 

@@ -95,6 +95,9 @@ class Result(Estimate):
     """A capacity, and the input that achieves it.
 
     Attributes:
+        value: In nats. NaN if there is no answer.
+        error: Its numerical error.
+        status: Its `Status` number.
         distribution: The best weights over a channel's rows, or over `sequences`.
         sequences: For empowerment, one row of action indices for each weight.
         uncertainty: For a learned model, about how many nats its ignorance may hide.

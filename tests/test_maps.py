@@ -208,7 +208,10 @@ def test_plot_has_units_and_keeps_text_as_text(small_map):
         (lambda: jem.Grid(x=(1, 0, 5)), "increase"),
         (lambda: jem.Grid(x=(0, 1, 2.5)), "integer"),
         (lambda: jem.Grid(x=[0, np.nan]), "finite"),
-        (lambda: jem.Grid(x=0), "at least one axis"),
+        (
+            lambda: jem.empowerment_map(jem.systems.pendulum(), jem.Grid(angle=0, speed=0)),
+            "at least one axis",
+        ),
         (lambda: jem.Grid(value=(0, 1, 2)), "needs a name"),
         (lambda: jem.Grid(x=(0, 1, 10**6), y=(0, 1, 10**6)), "1,000,000,000,000 states"),
         (lambda: jem.Grid.of(pusher(), y=0), "no dimension 'y'; it has phase, boost, x"),

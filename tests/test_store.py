@@ -166,6 +166,26 @@ def test_hidden_constants_count(make, tmp_path):
         run(1.001)
 
 
+def test_a_changed_global_reaches_no_other_model_or_store(tmp_path):
+    gain = [1.0]
+
+    def step(x, u):
+        return x + gain[0] * u
+
+    def value(model, horizon, **options):
+        return jem.empowerment_map(model, [0.0], horizon, **options).value
+
+    old = jem.Simulator(step, [-1.0, 1.0], sensor_std=1.0)
+    value(old, 1, out=tmp_path / "a::b.zarr")
+    value(old, 1)
+    gain[0] = 0.1
+    assert value(old, 2) < 0.1
+    with pytest.raises(ValueError, match="constants or data differ"):
+        value(old, 1, out=tmp_path / "a::b.zarr")
+    gain[0] = 1.0
+    assert value(old.replace(), 2) > 0.5
+
+
 def test_other_folders_and_files_are_left_alone(tmp_path):
     (tmp_path / "mine.zarr").mkdir()
     (tmp_path / "mine.zarr" / "notes.txt").write_text("keep")

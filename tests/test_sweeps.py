@@ -1,5 +1,6 @@
 import math
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -54,6 +55,23 @@ def test_the_acrobot_s_gains_follow_its_swept_mass():
     assert result.value[0] == pytest.approx(jem.empowerment(light, state, 1).value, abs=2e-3)
 
 
+def test_tiny_noise_on_an_angle_beside_wide_noise():
+    model = jem.Simulator(lambda x, u: x + u, [0.0, 1.0], sensor_std=1.0, periods=(2 * math.pi,))
+    result = jem.empowerment_map(model, jem.Grid(x=0), 1, sweep={"sensor_std": [1e-3, 1]})
+    assert result.value[0] == pytest.approx(math.log(2), abs=1e-3)
+    assert result.plot().get_xlabel() == "sensor_std"
+
+
+def test_an_integer_stays_one_if_it_can():
+    def step(x, u, params):
+        return jax.lax.fori_loop(0, params["count"], lambda _, x: x + params["gain"] * u, x)
+
+    model = jem.Simulator(step, [-1.0, 1.0], sensor_std=1.0, params={"count": 1, "gain": 1})
+    value = jem.empowerment_map(model, [0.0], 1, sweep={"count": [1, 2], "gain": [0.5, 1]}).value
+    assert value[0, 1] == pytest.approx(value[1, 0], abs=1e-3)
+    assert value[0, 0] < value[0, 1] < value[1, 1]
+
+
 def test_the_command_sweeps_into_a_store(command, tmp_path):
     (tmp_path / "mine.py").write_text("from many_maps import drifter")
     code, printed, _ = command(
@@ -70,6 +88,7 @@ def test_the_command_sweeps_into_a_store(command, tmp_path):
     [
         (jem.systems.pendulum(), {"weight": [1, 2]}, "'weight' is not one number.*mass"),
         (drifter(), {"sensor_std": [0, 1]}, "sensor_std must be.*positive"),
+        (jem.systems.pendulum(), {"mass": [-1, 1]}, "mass must be positive"),
         (drifter(), {"params": 1}, "list of values"),
         (drifter(), {"params": [2, 1]}, "increase"),
         (drifter(), ["params"], "must be a dict"),

@@ -97,9 +97,8 @@ class Mixture(eqx.Module):
         nearest = self.along(axis, offsets)
         total = jnp.exp(-0.5 / variance * nearest**2)
         if (period := self.periods[axis]) is not None:
-            period = jnp.where(period > 0, period, 1e3)
             for turns in itertools.chain(range(-self.images, 0), range(1, self.images + 1)):
-                total += jnp.exp(-0.5 / variance * (nearest + turns * period) ** 2)
+                total += (period > 0) * jnp.exp(-0.5 / variance * (nearest + turns * period) ** 2)
         return total
 
     def image_error(self) -> ArrayLike:

@@ -36,8 +36,8 @@ class Decision(NamedTuple):
 class Agent(eqx.Module):
     """An immutable pytree. What it must remember goes in and out of `step`, so you own the loop.
 
-    memory = agent.init(key)
-    memory, decision = agent.step(memory, state)
+    Start with `memory = agent.init(key)`, and repeat
+    `memory, decision = agent.step(memory, state)`.
     """
 
     def __hash__(self) -> int:

@@ -117,7 +117,7 @@ class Greedy(Agent):
         state = one_state(self.model, state).astype(checks.working_dtype())
         settings = self.horizon, self.tol, self.plan, self.budget
         return batching.on_one_core(_decide, "settings")(
-            self.model.for_kernels(len(state)), memory, state, settings
+            self.model.for_kernels(len(state), settings), memory, state, settings
         )
 
 

@@ -125,7 +125,7 @@ class Optimist(Explorer):
             index = int(float(draw) * len(actions))
             decision = Decision(actions[index], index, self.horizon * np.log(len(actions)))
         else:
-            ready = memory.model.for_kernels(len(state))
+            ready = memory.model.for_kernels(len(state), self.horizon)
             key, decision = _decide(
                 ready, memory.key, state.astype(checks.working_dtype()), self.horizon
             )

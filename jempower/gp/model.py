@@ -1,7 +1,7 @@
 """Dynamics learned from transitions."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -15,7 +15,6 @@ from jempower.gp.dynamics import Dynamics
 from jempower.gp.posterior import MAX_CENTRES, Hyperparameters, Posterior
 from jempower.gp.report import Report
 from jempower.gp.transitions import Transitions
-from jempower.models.functions import Memo
 from jempower.models.propagation import Moments
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, warn_once
@@ -120,13 +119,16 @@ class LearnedModel(Simulator):
         """[dim, 2]: the low and high values at which each dimension is clipped, or infinity."""
         return self.posterior.limits.T
 
-    def for_kernels(self, dims: int) -> Self:
+    def for_kernels(self, dims: int, *purpose: Hashable) -> Self:
         model = checks.in_working_precision(self)
         object.__setattr__(model, "log", None)
         object.__setattr__(model, "report", None)
+        return Simulator.for_kernels(model, dims, *purpose)
+
+    def _fingerprint(self, state: np.ndarray) -> str:
         if self.terminal is None and self.sensor is None:  # No code of the user's can have changed.
-            object.__setattr__(model, "_codes", Memo({(dims, checks.working_dtype()): "learned"}))
-        return Simulator.for_kernels(model, dims)
+            return "learned"
+        return Simulator._fingerprint(self, state)
 
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
         return self._dynamics.exact(self.params, mean, covariance, action)

@@ -63,8 +63,9 @@ class ContinuousLookahead:
     def __init__(
         self, model: Simulator, dims: int, horizon: int, tol: Any, plan: Plan | None, budget: Any
     ) -> None:
-        self.model, self.horizon, self.plan = model.for_kernels(dims), horizon, plan
         self.budget = pruning.checked_budget(budget, model.num_actions, horizon)
+        self.model = model.for_kernels(dims, "tree", horizon, self.budget)
+        self.horizon, self.plan = horizon, plan
         numbers = dims * (dims + 2) if model.noisy else dims  # in a node
         if self.budget is None:
             self.count = tree.count_sequences(model.num_actions, horizon, numbers)

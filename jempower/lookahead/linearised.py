@@ -115,7 +115,7 @@ class LinearLookahead:
     ceiling_advice, sequences, budget = "", None, None
 
     def __init__(self, model: Simulator, dims: int, horizon: int, tol: Any, power: Any) -> None:
-        self.model, self.horizon = model.for_kernels(dims), horizon
+        self.model, self.horizon = model.for_kernels(dims, "linear", horizon), horizon
         self.power = checks.scalars({"power": power}, {})["power"]
         self.tol = checks.tolerance(tol, plans.default_tol(1))
         entries = horizon * model.hold * dims * (dims + model.actions[0].size)

@@ -64,12 +64,15 @@ def is_store(path: str | os.PathLike) -> bool:
 
 def open_store(path: str | os.PathLike) -> xr.Dataset:
     """A map's Zarr store, finished or not. Its arrays are read when they are used."""
+    from zarr.storage import LocalStore  # Late, since only stores need Zarr.
+
     if not os.path.exists(path):
         raise FileNotFoundError(f"there is no store {path}")
     try:
         # Zarr's format 2 has a codec that unpickles.
         options: dict[str, Any] = {"zarr_format": 3, "consolidated": False, "decode_cf": False}
-        data = xr.open_dataset(Path(path), engine="zarr", **options)
+        store: Any = LocalStore(Path(path), read_only=True)
+        data = xr.open_dataset(store, engine="zarr", **options)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{path} is not a {FORMAT}: it is no readable Zarr store") from error
     storage.require_format(data.attrs, path, FORMAT, FORMAT_VERSION)

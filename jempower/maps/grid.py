@@ -54,9 +54,8 @@ class Grid:
     """Every combination of some values for each dimension of the state.
 
     Each keyword is one dimension: `(low, high, count)` for even steps with both ends included, a
-    list or array of increasing values, or a number at which to hold it.
-
-        Grid(angle=(-math.pi, math.pi, 100), speed=0)
+    list or array of increasing values, or a number at which to hold it. For example,
+    `Grid(angle=(-math.pi, math.pi, 100), speed=0)`.
 
     If the model names its dimensions, the names must match, in any order. If not, the order of the
     keywords is that of the state.
@@ -64,8 +63,6 @@ class Grid:
 
     def __init__(self, /, **dimensions: Any) -> None:
         self.dimensions = {name: _coordinates(name, spec) for name, spec in dimensions.items()}
-        if not self.axes:
-            raise ValueError("a Grid needs at least one axis that is not held at a number")
         require_room(self.size)
 
     @classmethod

@@ -89,6 +89,8 @@ class Job:
             if clashes := [name for name in self.sweep if name in self.names]:
                 raise ValueError(f"{clashes[0]} names both a sweep and a dimension of the state")
             self.grid = Grid(**self.sweep, **self.grid.dimensions)
+            if not self.grid.axes:
+                raise ValueError("a Grid needs at least one axis that is not held at a number")
             self.shape, each = self.grid.shape, (len(self.names),)
         else:
             self.names = model.names or ()

@@ -35,6 +35,9 @@ class EmpowermentMap(Estimate):
     """Empowerment over a batch or a grid of states. A pytree of NumPy arrays.
 
     Attributes:
+        value: In nats, shaped like the batch. NaN where there is no answer.
+        error: The numerical error of each value.
+        status: Its `Status` number.
         uncertainty: For a learned model, about how many nats its ignorance may hide at each state.
         grid: The `Grid`, if the map was made on one.
         states: Otherwise, the states.
@@ -94,7 +97,8 @@ class EmpowermentMap(Estimate):
             return None
         least, most, errors, sums, counts, tops = np.array(rows, float).T
         peak = tuple(map(int, np.unravel_index(int(tops[most.argmax()]), self.value.shape)))
-        return Summary(least.min(), sums.sum() / counts.sum(), most.max(), peak, errors.max())
+        low, mean, high = least.min(), sums.sum() / counts.sum(), most.max()
+        return Summary(float(low), float(mean), float(high), peak, float(errors.max()))
 
     def tally(self) -> str:
         """How many states converged, are lower bounds, or rest on thin data."""

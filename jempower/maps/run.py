@@ -12,6 +12,7 @@ from jempower.lookahead.empowerment import Model
 from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
+from jempower.models.simulator import Simulator
 from jempower.results import Result, shortfalls, warn_once
 
 # A value this near its ceiling only counts outcomes.
@@ -57,6 +58,8 @@ def empowerment_map(
     """
     if distributions and out is not None:
         raise ValueError("out= stores no distributions; leave it out, and call .save on the map")
+    if out is not None and isinstance(model, Simulator):
+        model = model.replace()  # A store must be told apart by what the step computes now.
     job, at_ceiling = Job(model, states, horizon, tol, plan, budget, power, sweep), []
     swept: dict[str, Any] = {"swept": tuple(job.sweep)} if job.sweep else {}
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
+from zarr.storage import LocalStore
 
 from jempower import storage
 from jempower.maps import files
@@ -30,10 +31,11 @@ def _create(path: Path, job: Job, quantity: str, identity: dict[str, Any], tiles
     data.attrs |= {"complete": 0, "identity": json.dumps(identity), "jax": jax.__version__}
     with tempfile.TemporaryDirectory(prefix=".jempower-", dir=path.parent) as folder:
         scratch = Path(folder, path.name)
-        data.drop_vars(job.fields).to_zarr(scratch, zarr_format=3, consolidated=False)
+        store = LocalStore(scratch)  # As text, some names would be taken for addresses.
+        data.drop_vars(job.fields).to_zarr(store, zarr_format=3, consolidated=False)
         for name, dtype in job.fields.items():
             zarr.create_array(
-                scratch,
+                store,
                 name=name,
                 shape=tiles.shape,
                 chunks=tiles.box,
@@ -46,18 +48,18 @@ def _create(path: Path, job: Job, quantity: str, identity: dict[str, Any], tiles
             )
         # xarray warns if this is missing, and Zarr that it is an extension of its format.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            zarr.consolidate_metadata(scratch)
+            zarr.consolidate_metadata(store)
         for file in filter(Path.is_file, scratch.rglob("*")):
             storage.flush(file)
         scratch.replace(path)
 
 
-def _require_same(path: Path, identity: dict[str, Any]) -> None:
-    attrs = files.open_store(path).attrs
+def _require_same(path: Path, job: Job, identity: dict[str, Any]) -> None:
+    attrs = (data := files.open_store(path)).attrs
     stored = json.loads(attrs.get("identity", "{}"))
     changed = [key for key in identity | stored if stored.get(key) != identity.get(key)]
     if not changed:
-        return
+        return storage.require_variables(data, list(job.fields), path)
     key = min(changed, key=["dynamics", "states"].count)  # A setting's name tells more.
     cause = {
         "dynamics": "the model's code, constants or data differ",
@@ -74,7 +76,7 @@ def prepare(path: str | os.PathLike, job: Job, quantity: str, identity: dict, ch
         raise ValueError(f"out must end in .zarr, got {str(path)!r}; for NetCDF, use .save")
     target = Path(path).resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        _require_same(Path(path), identity)
+        _require_same(Path(path), job, identity)
     else:
         storage.require_folder(path)
         most = max(chunk, math.ceil(job.total / MOST_TILES))

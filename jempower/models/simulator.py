@@ -1,6 +1,6 @@
 """Continuous systems given by a JAX step function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -171,7 +171,7 @@ class Simulator(eqx.Module):
         return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
 
     def __repr__(self) -> str:
-        state = ", ".join(self.names or ()) or f"{self.dims or 'any'} dimensions"
+        state = ", ".join(self.names or ()) or (f"{self.dims}-D" if self.dims else "any state")
         noises = {
             key: x for key in ("sensor_std", "process_std") if (x := vars(self)[key]) is not None
         }
@@ -228,21 +228,25 @@ class Simulator(eqx.Module):
         )
         return self.step(state, action), self.has_failed(state), self.observe(state)
 
-    def for_kernels(self, dims: int) -> Self:
+    def for_kernels(self, dims: int, *purpose: Hashable) -> Self:
         """A copy to compile for, in the working precision.
 
         JAX knows a function by its identity alone, so a new model whose step function reads a
         changed global or attribute would get an old kernel. The copy is marked with what the
-        functions computed when this model was first used.
+        functions compute now. Given a `purpose`, it is what they computed when this model first
+        served it, which is when those kernels were traced.
         """
         if _is_ready(self):
             return self
         model, dtype = checks.in_working_precision(self), checks.working_dtype()
-        if (dims, dtype) not in self._codes:
-            self._codes[dims, dtype] = fingerprint(Simulator.exercise, model, np.zeros(dims, dtype))
-        for key, value in ("code", self._codes[dims, dtype]), ("region", None), ("name", ""):
+        if (use := (dims, dtype, purpose)) not in self._codes or not purpose:
+            self._codes[use] = model._fingerprint(np.zeros(dims, dtype))
+        for key, value in ("code", self._codes[use]), ("region", None), ("name", ""):
             object.__setattr__(model, key, value)
         return model
+
+    def _fingerprint(self, state: np.ndarray) -> str:
+        return fingerprint(Simulator.exercise, self, state)
 
     def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """The next state, without noise. `action` is an entry of `actions`, not its index."""
@@ -311,7 +315,9 @@ class Simulator(eqx.Module):
                 f"expected one state, and actions of shape {('step', *self.actions.shape[1:])}; "
                 f"got shapes {state.shape} and {actions.shape}"
             )
-        arrays = _predict(self.for_kernels(dims), state.astype(float), spread, actions)
+        arrays = _predict(
+            self.for_kernels(dims, "predict", len(actions)), state.astype(float), spread, actions
+        )
         return Prediction(**arrays._asdict(), labels=self.labels(dims), periods=self.periods)
 
     def has_failed(self, state: Float[Array, " dim"]) -> Bool[Array, ""]:

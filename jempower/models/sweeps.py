@@ -4,6 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -29,6 +30,18 @@ def prepare(model: Any, axes: dict[str, np.ndarray]) -> Simulator:
             raise ValueError(
                 f"{name!r} is not one number to sweep; the model has {', '.join(known)}"
             )
+    if not model.learned:
+        # An integer stays one if it can, since it may count something.
+        def first(path: tuple, leaf: Any) -> Any:
+            if (values := axes.get(name_of(path))) is None:
+                return leaf
+            whole = (
+                leaf.dtype.kind in "iu" and (values % 1 == 0).all() and abs(values).max() < 2**24
+            )
+            return np.array(values[0], int if whole else float)
+
+        least = jax.tree.map_with_path(first, model.params)
+        model = model.replace(params=model.completed(least))  # It may refuse them.
     noises = {name: axes[name] for name in NOISES if name in axes}
     for name, values in noises.items():
         model.replace(**{name: values[0]})  # The least is the one that may be refused.
@@ -44,7 +57,9 @@ def split(
     values = dict(zip(swept, row[-len(swept) :], strict=True))
     changes = {name: values.pop(name) for name in NOISES if name in values}
     if values:
-        params = jax.tree.map_with_path(lambda path, x: values.get(name_of(path), x), model.params)
+        params = jax.tree.map_with_path(
+            lambda path, x: jnp.asarray(values.get(name_of(path), x), x.dtype), model.params
+        )
         changes["params"] = model.completed(params)
     changed = eqx.tree_at(
         lambda m: [getattr(m, key) for key in changes], model, [*changes.values()]

@@ -128,7 +128,7 @@ def empowerment_map(
     if not can_draw(result):
         raise ValueError(
             "a simulator's map can be drawn only on a Grid with one or two axes; hold the other "
-            "dimensions at a number, or slice the dataset that .to_xarray() gives"
+            "dimensions at a number in a Grid, or slice the dataset that .to_xarray() gives"
         )
     if layout is None and panels:
         raise ValueError("this map has no panels to choose from")

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike
 from jempower import checks
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray
-from jempower.systems.mechanics import TURN, lqr_gains, runge_kutta, sin, wrap_angle
+from jempower.systems.mechanics import TURN, Mechanism, lqr_gains, runge_kutta, sin, wrap_angle
 
 # Each action is (share of the greatest torque, whether the balance controller acts).
 ACTIONS = ((-1.0, 0.0), (1.0, 0.0), (0.0, 1.0))
@@ -71,13 +71,13 @@ def _lower_link(state: Array) -> Array:
     return jnp.stack([state[0] + state[1], state[2] + state[3]])
 
 
-class Acrobot(Simulator):
+class Acrobot(Mechanism):
     """A simulator whose balancing gains follow its other parameters through a sweep."""
 
-    __init__, __hash__ = Simulator.__init__, Simulator.__hash__
+    __init__, __hash__, __repr__ = Simulator.__init__, Simulator.__hash__, Simulator.__repr__
 
     def completed(self, params: dict[str, Array]) -> dict[str, Array]:
-        return params | {"gains": _balance_gains(params)}
+        return Mechanism.completed(self, params) | {"gains": _balance_gains(params)}
 
 
 def acrobot(

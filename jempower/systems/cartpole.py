@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from jempower import checks
 from jempower.models.simulator import Simulator
-from jempower.systems.mechanics import TURN, runge_kutta, sin, wrap_angle
+from jempower.systems.mechanics import TURN, Mechanism, runge_kutta, sin, wrap_angle
 
 
 def _step(state: Array, force: Array, p: dict[str, Array]) -> Array:
@@ -44,7 +44,7 @@ def cartpole(
     round, and the track has no end. `friction` brakes the cart in proportion to its velocity.
     """
     sizes = {"cart_mass": cart_mass, "pole_mass": pole_mass, "half_length": half_length, "dt": dt}
-    return Simulator(
+    return Mechanism(
         _step,
         forces,
         sensor_std=sensor_std,

@@ -7,10 +7,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jempower import checks
+from jempower.models.simulator import Simulator
 from jempower.results import AnyArray
 
 TURN = 2 * math.pi
 SUBSTEPS = 4
+SIGNED = "gravity", "friction", "gains"
+
+
+class Mechanism(Simulator):
+    """A built-in system, whose sizes must be positive in a sweep too."""
+
+    __init__, __hash__, __repr__ = Simulator.__init__, Simulator.__hash__, Simulator.__repr__
+
+    def completed(self, params: dict[str, Array]) -> dict[str, Array]:
+        checks.scalars({key: x for key, x in params.items() if key not in SIGNED}, {})
+        return params
 
 
 def runge_kutta(rates: Callable[[Array], Array], state: Array, duration: ArrayLike) -> Array:

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from jempower import checks
 from jempower.models.simulator import Simulator
-from jempower.systems.mechanics import TURN, runge_kutta, sin, wrap_angle
+from jempower.systems.mechanics import TURN, Mechanism, runge_kutta, sin, wrap_angle
 
 
 def _step(state: Array, torque: Array, p: dict[str, Array]) -> Array:
@@ -46,7 +46,7 @@ def pendulum(
     """
     sizes = {"mass": mass, "length": length, "max_speed": max_speed, "dt": dt}
     params = checks.scalars(sizes, {"gravity": gravity, "friction": friction})
-    return Simulator(
+    return Mechanism(
         _step,
         torques,
         sensor_std=sensor_std,
