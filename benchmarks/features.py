@@ -367,7 +367,7 @@ ROWS = {
     "Tiny noise, 0.005": row(simulator, "duffing", 3, 100, noise=0.005),
     "Small noise, 0.02": row(simulator, "duffing", 3, 100, noise=0.02),
     "Huge noise, 5": row(simulator, "duffing", 3, 100, noise=5),
-    "Unequal covariances": row(simulator, "duffing", 3, 100, gusts=0.1),
+    "Unequal covariances": row(simulator, "duffing", 3, 100, sample=8, gusts=0.1),
     "One state": one_state,
     "`jit(vmap)`": row(traced, False),
     "`jit(vmap(grad))`": row(traced, True),

@@ -21,7 +21,7 @@ BLOCK = 32
 # A small kernel is kept to one core, as is a middling one in a batch, whose other chunks fill the
 # rest. A large one spreads over all by itself, and threads take turns at it so that its memory is
 # needed once.
-SMALL_ENTRIES, LARGE_ENTRIES = 2**14, 2**24
+SMALL_ENTRIES, LARGE_ENTRIES = 2**17, 2**24
 _large_kernel = threading.Lock()
 
 

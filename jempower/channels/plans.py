@@ -14,6 +14,7 @@ from jempower.channels.mixture import MAX_DENSE_LATTICE_DIMS, MAX_LATTICE_DIMS, 
 MAX_ENTRIES = 2**27
 FEWEST_POINTS = 1024
 ROUGH_TOL = 0.03
+USUAL_LENGTHS = 107, 18  # of the outcomes' cover, in deviations
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
 MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
@@ -170,7 +171,8 @@ def choose(
     if not suits_lattice:
         return np.column_stack([rows, points, near * (points > 0)])
     pooled = (POOLED_COST if shared else POOLED_COST_DENSE) * points
-    pooled = np.where(near, near * (1.5 * NEIGHBOUR_COST * pooled / rows + rows), pooled)
+    # Where outcomes are close enough for a lattice, neighbours often need a second, larger try.
+    pooled = np.where(near, near * (3 * NEIGHBOUR_COST * pooled / rows + rows), pooled)
     # Where memory caps the pooled points, a lattice that fits is the more accurate.
     capped = points < _points(rows, dims, aims, np.inf)
     use = ((cost <= pooled) | capped) & fits
@@ -194,12 +196,22 @@ def rough(mixture: Mixture) -> Plan:
     return Plan(lattice=(48, 8 if mixture.shared else 16)[: mixture.dims])
 
 
+@functools.lru_cache
+def usual(dims: int, shared: bool, tol: float) -> Plan | None:
+    """A small lattice that covers most outcomes in up to two dimensions, if there is one."""
+    if dims > 2 or not shared or tol < default_tol(dims) / 10:
+        return None
+    return Plan(
+        lattice=tuple(_lattice_shapes(np.array(USUAL_LENGTHS[:dims]), np.array(tol)).tolist())
+    )
+
+
 def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
     count, dims = mixture.rows, mixture.dims
     rows, ladder = bucket(count, ROW_SIZES), []
     if dims <= 2:
-        for lengths in ((107, 18), (460, 150))[: 2 if mixture.shared else 1]:
+        for lengths in (USUAL_LENGTHS, (460, 150))[: 2 if mixture.shared else 1]:
             shape = tuple(_lattice_shapes(np.array(lengths[:dims]), np.array(tol)).tolist())
             ladder.append(Plan(lattice=shape, rows=int(rows)))
     for aim in (tol / 3,) if ladder and mixture.shared else (tol, tol / 2.5, tol / 6):

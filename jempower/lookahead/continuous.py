@@ -1,6 +1,7 @@
 """Empowerment of simulators: the tree's leaves as a channel with Gaussian outcomes."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,12 +12,15 @@ from jaxtyping import Array, Bool, Float
 from jempower import checks
 from jempower.channels import batching, planned, plans, solver, traced
 from jempower.channels.plans import Plan
-from jempower.channels.problem import Problem
+from jempower.channels.problem import Problem, attempt, conclude
 from jempower.lookahead import pruning, tree
 from jempower.lookahead.outcomes import Fate, outcomes, with_fate
 from jempower.models import sweeps
 from jempower.models.simulator import Simulator
 from jempower.results import AnyArray, Result, Status
+
+# One state with up to this many sequences takes less time to solve than to plan for.
+FEW_SEQUENCES = 128
 
 _with_fates = jax.jit(jax.vmap(with_fate))
 
@@ -45,10 +49,21 @@ def survey(
 
 _STATIC = "horizon", "spread", "tidy", "budget", "swept"
 # A step may close over a traced value, which a kernel with options of its own cannot take.
-_survey_one, _survey_many = (
+_plain_survey, _small_survey = (
     jax.jit(survey, static_argnames=_STATIC),
     batching.on_one_core(survey, *_STATIC),
 )
+
+
+def _by_one_plan(
+    surveyed: tuple[Problem, Fate], tol: Array, plan: Plan, kept: int, spread: batching.Spread
+) -> dict[str, Array]:
+    """A batch of one, solved and concluded in one call."""
+    problem, fate = jax.tree.map(lambda x: x[0], surveyed)
+    result = conclude(problem, attempt(problem, None, tol=tol, plan=plan, thorough=False)[0], tol)
+    return vars(
+        with_fate(dataclasses.replace(result, distribution=result.distribution[:kept]), fate)
+    )
 
 
 class ContinuousLookahead:
@@ -76,7 +91,10 @@ class ContinuousLookahead:
         # stay in a CPU's cache.
         self._size = max(self.count, 128) * max(numbers // 4, 1)
         self._size *= 1 if self.budget is None else -(-horizon // 16)
-        self.chunk = batching.batch_size((batching.accelerator_room() // 64 or 2**17) // self._size)
+
+    @functools.cached_property
+    def chunk(self) -> int:
+        return batching.batch_size((batching.accelerator_room() // 64 or 2**17) // self._size)
 
     @property
     def code(self) -> str:
@@ -92,22 +110,36 @@ class ContinuousLookahead:
         state = state.astype(checks.working_dtype())
         if not checks.is_traced(self.model, state, self.tol):
             options = {"horizon": self.horizon, "budget": self.budget, "spread": batching.Spread()}
-            surveyed = _survey_one(
+            surveyed = _plain_survey(
                 self.model, state[None], np.ones(1, bool), self.tol, tidy=True, **options
             )
             # Under jit, or if the step function closes over a traced value, this is traced too.
             if not checks.is_traced(surveyed):
-                solved = vars(self._solve(surveyed, np.arange(1), True))
-                found = {key: np.asarray(x)[0] for key, x in solved.items() if x is not None}
-                found.setdefault("sequences", self.sequences)
-                kept = found["distribution"] != 0
-                return Result(**found | {k: found[k][kept] for k in ("distribution", "sequences")})
+                return self._concrete(surveyed)
         mixture, fate = outcomes(self.model, state, self.horizon, self.budget)
         result = with_fate(traced.solve(mixture, self.tol, self.plan), fate)
         result = solver.invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         if self.budget:
             return result
         return dataclasses.replace(result, sequences=jnp.asarray(self.sequences))
+
+    def _concrete(self, surveyed: tuple[Problem, Fate]) -> Result:
+        """One state. If its sequences are few, the plan that suits most such is tried first."""
+        mixture, found = surveyed[0].mixture, None
+        if self.count <= FEW_SEQUENCES and self.plan is None and self.budget is None:
+            plan = plans.usual(mixture.dims, mixture.shared, float(self.tol))
+            if plan is not None:
+                options = {"plan": plan, "kept": self.count}
+                found = batching.call(_by_one_plan, 1, 1, surveyed, self.tol, **options)
+        if found is None or found["status"] != Status.CONVERGED:
+            solved = self._solve(surveyed, np.arange(1), True)
+            found = jax.tree.map(lambda x: np.asarray(x)[0], vars(solved))
+        kept = found["distribution"] != 0
+        sequences = found["sequences"] if self.budget else self.sequences
+        arrays = {key: None if x is None else x[()] for key, x in found.items()}
+        return Result(
+            **arrays | {"distribution": arrays["distribution"][kept], "sequences": sequences[kept]}
+        )
 
     def _survey(
         self, states: np.ndarray, policy: np.ndarray | None = None, swept: tuple[str, ...] = ()
@@ -117,7 +149,10 @@ class ContinuousLookahead:
         spread = batching.Spread.of(self.chunk, self._size, 2**12)
         model = spread.replicated(self.model)
         options = {"horizon": self.horizon, "budget": self.budget, "policy": policy, "swept": swept}
-        return _survey_many(model, dealt, wanted, self.tol, spread=spread, **options), places
+        kernel = (
+            _plain_survey if model.learned else _small_survey
+        )  # Its large products need libraries.
+        return kernel(model, dealt, wanted, self.tol, spread=spread, **options), places
 
     def many(
         self, states: np.ndarray, weights: bool, swept: tuple[str, ...] = ()

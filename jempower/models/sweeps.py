@@ -58,7 +58,8 @@ def split(
     changes = {name: values.pop(name) for name in NOISES if name in values}
     if values:
         params = jax.tree.map_with_path(
-            lambda path, x: jnp.asarray(values.get(name_of(path), x), x.dtype), model.params
+            lambda path, x: jnp.asarray(values.get(name_of(path), x), jnp.result_type(x)),
+            model.params,
         )
         changes["params"] = model.completed(params)
     changed = eqx.tree_at(
