@@ -54,7 +54,6 @@ def report(name, *call):
 
 
 def sizes():
-    report("pendulum, 10^6 states, warm", pendulum, 1000)
     report("deterministic 100 x 100 maze, horizon 30", maze, 100, 0, 30)
     report("slippery 300 x 300 maze, horizon 3", maze, 300, 0.2, 3)
 
