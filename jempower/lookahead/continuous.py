@@ -125,18 +125,21 @@ class ContinuousLookahead:
 
     def _concrete(self, surveyed: tuple[Problem, Fate]) -> Result:
         """One state. If its sequences are few, the plan that suits most such is tried first."""
-        mixture, found = surveyed[0].mixture, None
+        mixture = surveyed[0].mixture
+        found: dict[str, AnyArray] = {}
         if self.count <= FEW_SEQUENCES and self.plan is None and self.budget is None:
             plan = plans.usual(mixture.dims, mixture.shared, float(self.tol))
             if plan is not None:
                 options = {"plan": plan, "kept": self.count}
                 found = batching.call(_by_one_plan, 1, 1, surveyed, self.tol, **options)
-        if found is None or found["status"] != Status.CONVERGED:
+        if not found or found["status"] != Status.CONVERGED:
             solved = self._solve(surveyed, np.arange(1), True)
             found = jax.tree.map(lambda x: np.asarray(x)[0], vars(solved))
         kept = found["distribution"] != 0
-        sequences = found["sequences"] if self.budget else self.sequences
-        arrays = {key: None if x is None else x[()] for key, x in found.items()}
+        sequences: AnyArray = found["sequences"] if self.budget else self.sequences
+        arrays: dict[str, AnyArray] = {
+            key: None if x is None else x[()] for key, x in found.items()
+        }
         return Result(
             **arrays | {"distribution": arrays["distribution"][kept], "sequences": sequences[kept]}
         )
