@@ -1,6 +1,8 @@
+import gc
 import math
 import os
 import sys
+from pathlib import Path
 
 import jax
 import problems
@@ -30,6 +32,15 @@ def close_figures():
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def few_mappings():
+    """Each compiled kernel holds memory mappings, of which Linux allows a process about 65,000."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
