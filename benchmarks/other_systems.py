@@ -1,4 +1,4 @@
-"""Simulators as a user would write them. No constant in jempower was chosen on these."""
+"""Simulators as a user would write them."""
 
 import math
 

@@ -131,6 +131,10 @@ def _lattice_shapes(lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
     return np.concatenate([bucket(long, LONG_AXIS_SIZES), short], -1)
 
 
+def _lattice_for(lengths: tuple[int, ...], tol: float) -> tuple[int, ...]:
+    return tuple(_lattice_shapes(np.array(lengths), np.array(tol)).tolist())
+
+
 def _points(
     rows: np.ndarray, dims: int, aims: np.ndarray, limit: float = MAX_ENTRIES
 ) -> np.ndarray:
@@ -201,9 +205,7 @@ def usual(dims: int, shared: bool, tol: float) -> Plan | None:
     """A small lattice that covers most outcomes in up to two dimensions, if there is one."""
     if dims > 2 or not shared or tol < default_tol(dims) / 10:
         return None
-    return Plan(
-        lattice=tuple(_lattice_shapes(np.array(USUAL_LENGTHS[:dims]), np.array(tol)).tolist())
-    )
+    return Plan(lattice=_lattice_for(USUAL_LENGTHS[:dims], tol))
 
 
 def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
@@ -212,8 +214,7 @@ def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     rows, ladder = bucket(count, ROW_SIZES), []
     if dims <= 2:
         for lengths in (USUAL_LENGTHS, (460, 150))[: 2 if mixture.shared else 1]:
-            shape = tuple(_lattice_shapes(np.array(lengths[:dims]), np.array(tol)).tolist())
-            ladder.append(Plan(lattice=shape, rows=int(rows)))
+            ladder.append(Plan(lattice=_lattice_for(lengths[:dims], tol), rows=int(rows)))
     for aim in (tol / 3,) if ladder and mixture.shared else (tol, tol / 2.5, tol / 6):
         if points := int(_points(rows, dims, np.array(aim))):
             ladder.append(Plan(points=points, rows=int(rows)))

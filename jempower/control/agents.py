@@ -47,7 +47,7 @@ class Agent(eqx.Module):
         shown = [
             f"{key}={x!r}" for key, x in vars(self).items() if isinstance(x, int | float | str)
         ]
-        model = [repr(x) for key, x in vars(self).items() if key in ("model", "like")]
+        model = [repr(x) for key, x in vars(self).items() if key == "model"]
         return f"{type(self).__name__}({', '.join(model + shown)})"
 
     def init(self, key: Array | int = 0) -> Any:

@@ -152,9 +152,8 @@ class ContinuousLookahead:
         spread = batching.Spread.of(self.chunk, self._size, 2**12)
         model = spread.replicated(self.model)
         options = {"horizon": self.horizon, "budget": self.budget, "policy": policy, "swept": swept}
-        kernel = (
-            _plain_survey if model.learned else _small_survey
-        )  # Its large products need libraries.
+        # A learned model's large products are faster in libraries than inline.
+        kernel = _plain_survey if model.learned else _small_survey
         return kernel(model, dealt, wanted, self.tol, spread=spread, **options), places
 
     def many(
