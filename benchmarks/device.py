@@ -16,11 +16,13 @@ import numpy as np
 from common import machine, thread_count, timed
 
 import jempower as jem
-from jempower.channels import batching, monte_carlo
-from jempower.channels.arithmetic import dot, safe_log
+from jempower.channels import monte_carlo
 from jempower.channels.lattice import Separable
-from jempower.lookahead.outcomes import outcomes
-from jempower.maps.workers import run_chunks
+from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.xla import dot
+from jempower.quantities.outcomes import outcomes
+from jempower.runtime import batching
+from jempower.runtime.workers import run_chunks
 
 ON_CPU, SAMPLE = jax.default_backend() == "cpu", 128
 ROWS, LONG, SHORT, REPEATS = 128, 64, 16, 2000  # The pendulum's usual plan.

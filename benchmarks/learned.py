@@ -20,8 +20,8 @@ from scipy import linalg
 
 import jempower as jem
 from jempower.channels import mixture, monte_carlo
-from jempower.maps.workers import run_chunks
 from jempower.models import propagation
+from jempower.runtime.workers import run_chunks
 
 PENDULUM = jem.systems.pendulum()
 

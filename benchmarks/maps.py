@@ -17,9 +17,9 @@ from common import machine, reference, timed
 
 import jempower as jem
 from jempower.channels import monte_carlo
-from jempower.lookahead import tree
-from jempower.lookahead.outcomes import outcomes
-from jempower.maps.workers import run_chunks
+from jempower.quantities import tree
+from jempower.quantities.outcomes import outcomes
+from jempower.runtime.workers import run_chunks
 
 BASELINE_CHUNK = 4
 

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from jempower import gp as gp
     from jempower import plot as plot
     from jempower import systems as systems
+    from jempower.base import AccuracyWarning as AccuracyWarning
+    from jempower.base import Result as Result
+    from jempower.base import Status as Status
     from jempower.channels.discrete import capacity as capacity
     from jempower.channels.gaussian import gaussian_mixture_capacity as gaussian_mixture_capacity
     from jempower.channels.plans import Plan as Plan
     from jempower.checks import TooLargeError as TooLargeError
-    from jempower.lookahead.empowerment import empowerment as empowerment
-    from jempower.lookahead.equivalence import equivalent_actions as equivalent_actions
     from jempower.maps.files import load_map as load_map
     from jempower.maps.grid import Grid as Grid
     from jempower.maps.hubs import hubs as hubs
@@ -28,25 +29,24 @@ if TYPE_CHECKING:
     from jempower.maps.run import empowerment_map as empowerment_map
     from jempower.models.simulator import Simulator as Simulator
     from jempower.models.tabular import TabularMDP as TabularMDP
-    from jempower.results import AccuracyWarning as AccuracyWarning
-    from jempower.results import Result as Result
-    from jempower.results import Status as Status
+    from jempower.quantities.empowerment import empowerment as empowerment
+    from jempower.quantities.equivalence import equivalent_actions as equivalent_actions
 
 _SUBPACKAGES = ("control", "exploration", "gp", "plot", "systems")
 _HOMES = {
-    "AccuracyWarning": "results",
+    "AccuracyWarning": "base",
     "EmpowermentMap": "maps.result",
     "Grid": "maps.grid",
     "Plan": "channels.plans",
-    "Result": "results",
+    "Result": "base",
     "Simulator": "models.simulator",
-    "Status": "results",
+    "Status": "base",
     "TabularMDP": "models.tabular",
     "TooLargeError": "checks",
     "capacity": "channels.discrete",
-    "empowerment": "lookahead.empowerment",
+    "empowerment": "quantities.empowerment",
     "empowerment_map": "maps.run",
-    "equivalent_actions": "lookahead.equivalence",
+    "equivalent_actions": "quantities.equivalence",
     "gaussian_mixture_capacity": "channels.gaussian",
     "hubs": "maps.hubs",
     "load_map": "maps.files",

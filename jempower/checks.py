@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jempower.results import AnyArray
+from jempower.base import AnyArray
 
 # Rows of probabilities may miss 1 by this much, and are then rescaled. It admits sums of
 # float32 numbers and tables printed with five decimals.

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jempower as jem
-from jempower.channels import batching
 from jempower.maps.tiles import Tiles
+from jempower.runtime import batching
 
 
 def host_name_is_loopback():
@@ -85,7 +85,8 @@ def test_devices_never_talk_inside_a_kernel(tmp_path):
 import re, jax
 jax.config.update("jax_num_cpu_devices", 3)
 import numpy as np
-from jempower.channels import batching, stacked
+from jempower.runtime import batching
+from jempower.channels import stacked
 spread, tables = batching.Spread.of(6, 1), np.ones((6, 8, 8), np.float32)
 solve = jax.jit(lambda x, wanted: stacked.solve_tables(x, wanted, 1e-5, spread).value)
 assert len(solve(tables, np.ones(6, bool)).sharding.device_set) == 3

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import jempower as jem
-from jempower.channels import batching, planned, stacked
-from jempower.lookahead import continuous
+from jempower.channels import planned, stacked
+from jempower.quantities import continuous
+from jempower.runtime import batching
 
 PENDULUM, ACROBOT = jem.systems.pendulum(), jem.systems.acrobot()
 

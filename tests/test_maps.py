@@ -11,8 +11,7 @@ import pytest
 import xarray as xr
 
 import jempower as jem
-from jempower.channels import batching
-from jempower.maps import workers
+from jempower.runtime import batching, workers
 
 TURN = 2 * math.pi
 DATA = Path(__file__).parent / "data"

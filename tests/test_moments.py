@@ -11,12 +11,13 @@ import reference
 import reference_gp
 
 import jempower as jem
-from jempower.channels.arithmetic import wrap
-from jempower.gp import conditioning, double
+from jempower.gp import conditioning
 from jempower.gp.dynamics import Dynamics
 from jempower.gp.posterior import Hyperparameters
 from jempower.gp.transitions import Transitions
 from jempower.models import propagation
+from jempower.numerics import float64
+from jempower.numerics.angles import wrap
 
 TURN = 2 * math.pi
 
@@ -26,9 +27,9 @@ def test_published_value():
     data = Transitions.of(x, 0 * x, x + np.sin(x))
     hyper = Hyperparameters(np.ones((1, 2)), ones, 0.1 * ones, 0 * ones)
     limits = np.array([[-np.inf], [np.inf]])
-    packed = double.pack(conditioning.condition(data, [None], hyper, limits, most_centres=8)[0])
-    for float64, tol in (False, 2e-7), (True, 1e-9):
-        with jax.enable_x64(float64):
+    packed = float64.pack(conditioning.condition(data, [None], hyper, limits, most_centres=8)[0])
+    for wide, tol in (False, 2e-7), (True, 1e-9):
+        with jax.enable_x64(wide):
             found = Dynamics((None,)).exact(packed, 0.3 * ones, 0.5 * np.eye(1), jnp.zeros(1))
         mean, variance, cross = (float(x.ravel()[0]) for x in found)
         change = mean - 0.3, variance - 2 * cross + 0.5, cross - 0.5
@@ -62,7 +63,7 @@ def four_dimensions(max_centres):
         u[:2],
         sensor_std=1,
         periods=periods,
-        params=double.pack(posterior),
+        params=float64.pack(posterior),
         log=jem.gp.model.Stored.of(data),
         report=None,
         recipe=jem.gp.model.Recipe(False, max_centres, False),
@@ -116,7 +117,7 @@ def test_covariances_stay_positive_at_any_width(learned_pendulum):
 def test_inputs_wider_than_the_length_scales(learned_pendulum, std):
     unclipped = learned_pendulum.posterior._replace(limits=np.array([[-np.inf] * 2, [np.inf] * 2]))
     model, covariance = (
-        learned_pendulum.replace(params=double.pack(unclipped)),
+        learned_pendulum.replace(params=float64.pack(unclipped)),
         [[1, 0.8 * std], [0.8 * std, std**2]],
     )
 

@@ -27,7 +27,7 @@ def test_the_value_is_that_of_the_listed_sequences_and_near_the_whole():
         return reference.gaussian_capacity(ends, 0.09 * np.eye(2), PENDULUM.periods)
 
     assert abs(result.value - exact(result.sequences)) <= result.error
-    assert 0.98 < result.value / exact(jem.lookahead.tree.sequences(5, 4)) < 1
+    assert 0.98 < result.value / exact(jem.quantities.tree.sequences(5, 4)) < 1
 
 
 def walk(**options):
@@ -90,4 +90,4 @@ def test_a_prefix_that_diverges_is_kept_and_reported():
 
 def test_equal_means_with_unequal_noise_are_not_repeats():
     model = jem.Simulator(lambda x, u: u * x, [0.1, 4.0], sensor_std=0.1, process_std=0.3)
-    assert jem.lookahead.outcomes.outcomes(model, jnp.zeros(1), 4, 2)[1].pruned.radius > 0.01
+    assert jem.quantities.outcomes.outcomes(model, jnp.zeros(1), 4, 2)[1].pruned.radius > 0.01

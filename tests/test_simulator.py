@@ -10,7 +10,7 @@ import pytest
 import reference
 
 import jempower as jem
-from jempower.lookahead import tree
+from jempower.quantities import tree
 
 TURN = 2 * math.pi
 

@@ -16,8 +16,8 @@ import zarr
 from many_maps import drifter
 
 import jempower as jem
-from jempower.lookahead.continuous import ContinuousLookahead
-from jempower.maps.workers import thread_count
+from jempower.quantities.continuous import ContinuousLookahead
+from jempower.runtime.workers import thread_count
 
 HERE = Path(__file__).parent
 LINE = jem.Grid(x=(-3, 3, 40_000))

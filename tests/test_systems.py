@@ -10,7 +10,7 @@ import reference
 from scipy.linalg import solve_continuous_are
 
 import jempower as jem
-from jempower.lookahead import tree
+from jempower.quantities import tree
 from jempower.systems import mechanics
 
 # angle, speed, and 3-step empowerment at sensor_std 0.1 and 0.3, by float64 integration.

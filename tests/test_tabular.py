@@ -13,7 +13,7 @@ from problems import random_world
 
 import jempower as jem
 from jempower import TabularMDP
-from jempower.lookahead import merging
+from jempower.quantities import merging
 
 
 @pytest.mark.filterwarnings("ignore:.*at the ceiling")

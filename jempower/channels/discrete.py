@@ -9,10 +9,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
+from jempower.base import AnyArray, Result, Status
 from jempower.channels import solver
-from jempower.channels.arithmetic import column_sums, dot, safe_log, tree_sum
 from jempower.channels.envelope import with_gradient
-from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
+from jempower.numerics.arithmetic import safe_log, tree_sum
+from jempower.numerics.xla import column_sums, dot
+from jempower.shortfalls import shortfalls, warn_once
 
 DEFAULT_TOL = 1e-5
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jempower.results import Result
+from jempower.base import Result
 
 
 @jax.custom_jvp

@@ -9,13 +9,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
+from jempower.base import AnyArray, Result, Status
 from jempower.channels import mixture as mixtures
 from jempower.channels import monte_carlo, planned, plans, solver, traced
-from jempower.channels.arithmetic import dot, invert_triangular
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
-from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
+from jempower.numerics.linalg import invert_triangular
+from jempower.numerics.xla import dot
+from jempower.shortfalls import shortfalls, warn_once
 
 # Gaussians this many deviations apart overlap by under 1e-14.
 APART = 16.0

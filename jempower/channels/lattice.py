@@ -16,9 +16,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower.channels import own_noise
-from jempower.channels.arithmetic import at_least, column_sums, dot, safe_log, stored
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
+from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.xla import at_least, column_sums, dot, stored
 
 # With points this many deviations apart, the error estimates below stop being reliable.
 COARSEST = 2.0

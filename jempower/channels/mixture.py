@@ -14,16 +14,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jempower.channels import own_noise
-from jempower.channels.arithmetic import (
-    at_least,
-    dot,
+from jempower.numerics.angles import wrap
+from jempower.numerics.linalg import (
     invert_triangular,
-    principal_turn,
+    principal_rotation,
     product,
+    rotate,
     to_principal_axes,
-    turn,
-    wrap,
 )
+from jempower.numerics.xla import at_least, dot
 
 # With unequal covariances a lattice does not factorise, so it pays in fewer dimensions.
 MAX_LATTICE_DIMS, MAX_DENSE_LATTICE_DIMS = 4, 2
@@ -205,9 +204,9 @@ def with_own_noise(
         for k, p in enumerate(periods)
     )
     if dims == 2:
-        angle = principal_turn(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
-        x = jnp.stack(turn(x[0], x[1], angle))
-        factors = own_noise.triangular(factors, *turn(factors[:, 0], factors[:, 1], angle))
+        angle = principal_rotation(x[0], x[1], sum(jax.tree.leaves(closed)) == 0)
+        x = jnp.stack(rotate(x[0], x[1], angle))
+        factors = own_noise.triangular(factors, *rotate(factors[:, 0], factors[:, 1], angle))
     x -= jnp.add(*own_noise.extent(x, factors, 4.0))[:, None] / 2
     return Mixture(x, factors, closed, active, roundoff)
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.channels.arithmetic import column_sums, stored
 from jempower.channels.mixture import Mixture
+from jempower.numerics.xla import column_sums, stored
 
 # Two equally likely outcomes d deviations apart lose up to this times exp(-d^2 / 8) nats to their
 # overlap, from d = 4 up.

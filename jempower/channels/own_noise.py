@@ -8,14 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jempower.channels.arithmetic import (
-    UNROLLED_DIMS,
-    column_sums,
-    dot,
-    invert_triangular,
-    safe_log,
-    wrap,
-)
+from jempower.numerics.angles import wrap
+from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.linalg import UNROLLED_DIMS, invert_triangular
+from jempower.numerics.xla import column_sums, dot
 
 # Noise of more than this share of a turn is summed by harmonics rather than by turns. Either sum
 # then leaves out no more than `WRAPPING_ERROR`.

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jempower.channels import batching, neighbours, plans, solver
-from jempower.channels.arithmetic import stored
+from jempower.base import Result, Status
+from jempower.channels import neighbours, plans, solver
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Attempt, Hint, Problem, attempt, conclude
-from jempower.results import Result, Status
+from jempower.numerics.xla import stored
+from jempower.runtime import batching
 
 MAX_ROUNDS = 10
 

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jempower.base import Result, Status
 from jempower.channels import plans, solver
-from jempower.channels.arithmetic import dot, safe_log, stored
 from jempower.channels.lattice import Cover, Lattice
 from jempower.channels.mixture import Mixture, first_of_equals
 from jempower.channels.neighbours import Neighbours
 from jempower.channels.plans import Plan
 from jempower.channels.pooled import Pool
 from jempower.channels.solver import Bounds
-from jempower.results import Result, Status
+from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.xla import dot, stored
 
 # Shares of tol: the least that the solver's gap is given, and what merging rows may cost.
 NARROW_GAP, MERGING = 0.1, 0.02

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jempower.channels.arithmetic import at_least, dot, tree_sum
-from jempower.results import AnyArray, Result, Status
+from jempower.base import AnyArray, Result, Status
+from jempower.numerics.arithmetic import tree_sum
+from jempower.numerics.xla import at_least, dot
 
 MAX_ITERATIONS = 100_000
 # Nesterov's method is stable up to a step of 4/3 over the curvature, which is at most 1.

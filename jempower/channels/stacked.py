@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.channels import batching, solver
-from jempower.channels.arithmetic import safe_log, stored
+from jempower.base import Result, Status
+from jempower.channels import solver
 from jempower.channels.discrete import solve_table
 from jempower.channels.plans import bucket
-from jempower.results import Result, Status
+from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.xla import stored
+from jempower.runtime import batching
 
 # Each pair of sizes costs a compilation.
 HEIGHTS = np.array([16, *(2 ** np.arange(7, 31))])

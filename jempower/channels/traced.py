@@ -10,15 +10,16 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.channels import batching, plans
+from jempower.base import Result, Status
+from jempower.channels import plans
 from jempower.channels import problem as problems
-from jempower.channels.arithmetic import dot
 from jempower.channels.envelope import with_gradient
 from jempower.channels.lattice import Cover
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem
-from jempower.results import Result, Status
+from jempower.numerics.xla import dot
+from jempower.runtime import batching
 
 # On a lattice finer than this, in deviations, the gradient no longer aliases.
 GRADIENT_SPACING = 0.8

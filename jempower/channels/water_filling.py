@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jempower.channels.arithmetic import to_principal_axes
+from jempower.numerics.linalg import to_principal_axes
 
 # Up to this rank, rotations are faster than a call of LAPACK for each matrix.
 MOST_TURNED = 4

@@ -8,8 +8,8 @@ from typing import Any
 from jempower import control, plot, storage
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
-from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
+from jempower.quantities.empowerment import Model
 from jempower.systems.acrobot import SWING_UP
 
 # What each built-in system needs to reach its upright state.

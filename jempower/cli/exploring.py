@@ -14,8 +14,8 @@ from jempower import exploration, plot, storage
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
 from jempower.exploration import Exploration, Explorer
-from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
+from jempower.quantities.empowerment import Model
 from jempower.systems.pendulum import swing_up_cost
 
 TABULAR: dict[str, Callable[[int, int], Explorer]] = {

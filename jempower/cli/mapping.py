@@ -9,14 +9,14 @@ import numpy as np
 from jempower import storage
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
-from jempower.lookahead.empowerment import Model
-from jempower.maps import hosts
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap, Summary
 from jempower.maps.run import empowerment_map
 from jempower.models.tabular import TabularMDP
 from jempower.plot.maps import can_draw
-from jempower.results import shortfalls
+from jempower.quantities.empowerment import Model
+from jempower.runtime import hosts
+from jempower.shortfalls import shortfalls
 
 
 def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:

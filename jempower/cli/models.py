@@ -12,8 +12,8 @@ from typing import Any
 
 from jempower import gp, systems
 from jempower.cli import errors, options
-from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
+from jempower.quantities.empowerment import Model
 from jempower.systems import grids
 
 BUILT_IN: dict[str, Callable[..., Model]] = {

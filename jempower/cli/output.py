@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jempower.results import AccuracyWarning
+from jempower.base import AccuracyWarning
 
 
 def data_path(given: Path | None, name: str, suffixes: tuple[str, ...] = (".nc",)) -> Path:

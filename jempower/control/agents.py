@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jempower.channels.arithmetic import at_least, greatest
-from jempower.results import AnyArray
+from jempower.base import AnyArray
+from jempower.numerics.xla import at_least, greatest
 
 
 class Decision(NamedTuple):

@@ -14,12 +14,13 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import __version__, checks, storage
-from jempower.channels.batching import on_one_core
+from jempower.base import AnyArray, Status
 from jempower.control.agents import Agent, as_key
-from jempower.lookahead.empowerment import Model, require_model
-from jempower.maps.workers import run_chunks, thread_count
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, Status, warn_once
+from jempower.quantities.empowerment import Model, require_model
+from jempower.runtime.batching import on_one_core
+from jempower.runtime.workers import run_chunks, thread_count
+from jempower.shortfalls import warn_once
 
 if TYPE_CHECKING:
     import xarray

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
+from jempower.base import AnyArray, Result
 from jempower.control.agents import Agent, Decision
-from jempower.lookahead import linearised
-from jempower.lookahead.empowerment import one_state
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, Result
+from jempower.quantities import linearised
+from jempower.quantities.empowerment import one_state
 
 
 class Gradient(Agent):

@@ -12,19 +12,20 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.channels import batching, plans, traced
-from jempower.channels.arithmetic import dot
+from jempower.base import GRAVITY, RANKS, AnyArray, Result, Status
+from jempower.channels import plans, traced
 from jempower.channels.mixture import Mixture
 from jempower.channels.plans import Plan
 from jempower.control.agents import Agent, Decision, best, next_draw
-from jempower.lookahead.continuous import ContinuousLookahead
-from jempower.lookahead.empowerment import Model, one_state, require_model
-from jempower.lookahead.outcomes import outcomes, with_fate
 from jempower.maps.run import empowerment_map
 from jempower.models import propagation
 from jempower.models.simulator import Simulator
 from jempower.models.tabular import TabularMDP
-from jempower.results import GRAVITY, RANKS, AnyArray, Result, Status
+from jempower.numerics.xla import dot
+from jempower.quantities.continuous import ContinuousLookahead
+from jempower.quantities.empowerment import Model, one_state, require_model
+from jempower.quantities.outcomes import outcomes, with_fate
+from jempower.runtime import batching
 
 # Scores this close, as a share of `tol`, are tied: rounding alone can part them.
 TIE = 1e-3

@@ -11,13 +11,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
+from jempower.base import AnyArray
 from jempower.control.agents import Agent, Decision, best, next_draw
-from jempower.lookahead.empowerment import one_state
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
-from jempower.models.functions import Function
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, warn_once
+from jempower.quantities.empowerment import one_state
+from jempower.shortfalls import warn_once
 
 MAX_SWEEPS, MAX_ENTRIES = 10_000, 2**27
 

@@ -7,8 +7,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.channels.arithmetic import stored
 from jempower.models.sparse import compressed
+from jempower.numerics.xla import stored
 
 MOST = np.uint32(2**32 - 1)
 # Edges are summed so many at a time, up to the last in use.

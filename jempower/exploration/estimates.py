@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
+from jempower.base import AnyArray
 from jempower.models.sparse import SparseRows, compressed
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray
 
 # An action that was tried this often has half the say that it ever gets.
 HALF_SAY = 8

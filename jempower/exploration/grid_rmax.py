@@ -12,16 +12,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
+from jempower.base import AnyArray
 from jempower.control.agents import Agent, Decision, best
 from jempower.exploration.counts import get
 from jempower.exploration.outline import outline_of
 from jempower.exploration.tabular import Explorer, Memory, TabularExplorer, row_of, sizes
-from jempower.lookahead.empowerment import one_state
 from jempower.maps.grid import Grid
-from jempower.models.functions import Function
-from jempower.models.propagation import turns
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray
+from jempower.numerics.angles import turns
+from jempower.quantities.empowerment import one_state
 
 
 class _Values(NamedTuple):

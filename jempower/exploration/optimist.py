@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
+from jempower.base import Result
 from jempower.control.agents import Agent, Decision, as_key, best, next_draw
 from jempower.control.greedy import successor_values
 from jempower.exploration.outline import outline_of
@@ -18,11 +19,10 @@ from jempower.gp import transitions
 from jempower.gp.dynamics import Dynamics
 from jempower.gp.model import LearnedModel, Recipe, learn
 from jempower.gp.transitions import Transitions
-from jempower.lookahead import tree
-from jempower.lookahead.continuous import ContinuousLookahead
-from jempower.lookahead.empowerment import one_state
 from jempower.models.simulator import Simulator
-from jempower.results import Result
+from jempower.quantities import tree
+from jempower.quantities.continuous import ContinuousLookahead
+from jempower.quantities.empowerment import one_state
 
 # A model is searched again after `refit_every` steps, or once its data has grown by this share.
 REFIT_GROWTH = 0.1

@@ -15,15 +15,15 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.channels import batching
-from jempower.channels.arithmetic import greatest, stored
 from jempower.control.agents import Agent, best
 from jempower.exploration import estimates, gains
 from jempower.exploration.counts import Counts, get, put
 from jempower.exploration.tabular import NEVER, Memory, TabularExplorer, row_of, sizes
-from jempower.lookahead import tree
-from jempower.lookahead.empowerment import empowerment
 from jempower.models.tabular import TabularMDP
+from jempower.numerics.xla import greatest, stored
+from jempower.quantities import tree
+from jempower.quantities.empowerment import empowerment
+from jempower.runtime import batching
 
 FEWEST_STEPS, GROWTH = 16, 50
 MOST_SWEEPS = 256

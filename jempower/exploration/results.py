@@ -8,8 +8,8 @@ import numpy as np
 
 from jempower import __version__, storage
 from jempower.exploration import estimates
-from jempower.lookahead.empowerment import Model
 from jempower.models.tabular import TabularMDP
+from jempower.quantities.empowerment import Model
 
 if TYPE_CHECKING:
     import xarray

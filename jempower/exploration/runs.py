@@ -17,12 +17,12 @@ from jempower.control.agents import as_key
 from jempower.exploration import tabular_runs
 from jempower.exploration.results import Exploration
 from jempower.exploration.tabular import Explorer, TabularExplorer
-from jempower.lookahead.empowerment import Model, one_state
-from jempower.maps.workers import progress_bar, run_chunks
-from jempower.models.functions import Function
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 from jempower.models.tabular import TabularMDP
-from jempower.results import warn_once
+from jempower.quantities.empowerment import Model, one_state
+from jempower.runtime.workers import progress_bar, run_chunks
+from jempower.shortfalls import warn_once
 
 MAX_STEPS, MAX_KEPT = 2**32 - 2, 2**28
 CHECKPOINTS, EPISODE_STEPS = 40, 500

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.channels.arithmetic import greatest, stored
-from jempower.channels.batching import only_if
+from jempower.base import AnyArray
 from jempower.control.agents import Agent, Decision, as_key, best
 from jempower.exploration import estimates, gains
 from jempower.exploration.counts import Counts, get, put
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray
+from jempower.numerics.xla import greatest, stored
+from jempower.runtime.batching import only_if
 
 MAX_PAIRS = MAX_CAPACITY = 2**27
 NEVER = np.uint32(2**32 - 1)

@@ -13,13 +13,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.channels.arithmetic import stored
+from jempower.base import AnyArray
 from jempower.exploration import estimates
 from jempower.exploration.counts import get
 from jempower.exploration.tabular import Memory, TabularExplorer, sizes
-from jempower.maps.workers import run_chunks
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray
+from jempower.numerics.xla import stored
+from jempower.runtime.workers import run_chunks
 
 # Random numbers are drawn for so many steps at once, and a call takes at most so many steps.
 BLOCK, STRETCH = 4096, 2**18

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.channels.arithmetic import cholesky, product, wrap
-from jempower.gp import double, moments
+from jempower.gp import moments
 from jempower.gp import posterior as gp
 from jempower.gp.posterior import Posterior
 from jempower.models import propagation
 from jempower.models.propagation import Moments
+from jempower.numerics import float64
+from jempower.numerics.angles import turns, wrap
+from jempower.numerics.linalg import cholesky, product
 
 # Below this `moments.width`, the limit for narrow inputs takes the place of the closed form.
 NARROW = 3e-3
@@ -53,7 +55,7 @@ class Dynamics:
 
     @functools.cache  # noqa: B019  There are few kinds of state.
     def _kernel(self, name: str, lanes: int) -> Callable:
-        return double.rowwise(getattr(self, name), lanes)
+        return float64.rowwise(getattr(self, name), lanes)
 
     def _at_point(self, posterior: Posterior, row: Array) -> tuple[Array, Array]:
         state, action = jnp.split(row, [len(self.periods)])
@@ -63,7 +65,7 @@ class Dynamics:
     def _step(self, posterior: Posterior, row: Array) -> Array:
         state, kernel = self._at_point(posterior, row)
         after = jnp.clip(state + gp.mean_change(posterior, kernel), *posterior.limits)
-        return wrap(after, propagation.turns(self.periods))
+        return wrap(after, turns(self.periods))
 
     def _latent_std(self, posterior: Posterior, row: Array) -> Array:
         kernel = self._at_point(posterior, row)[1]
@@ -92,7 +94,7 @@ class Dynamics:
                 covariance + cross,
             )
             after = propagation.clipped(after, *posterior.limits)
-            centre = wrap(after.mean, propagation.turns(self.periods))
+            centre = wrap(after.mean, turns(self.periods))
             # Rebuilt from its factor, it cannot be negative even by rounding.
             factor = cholesky(after.covariance)
             return jnp.vstack([centre, latent, product(factor, factor.T), after.cross_covariance])

@@ -6,12 +6,12 @@ import os
 import numpy as np
 
 from jempower import __version__, storage
-from jempower.gp import double
 from jempower.gp.dynamics import Dynamics
 from jempower.gp.model import LearnedModel, Recipe, Stored
 from jempower.gp.posterior import Hyperparameters, Posterior
 from jempower.gp.report import Report
 from jempower.gp.transitions import Transitions
+from jempower.numerics import float64
 
 FORMAT, FORMAT_VERSION = "jempower model", 1
 DIMENSIONS = {
@@ -72,7 +72,7 @@ def load(path: str | os.PathLike) -> LearnedModel:
     names = tuple(settings["names"] or (f"x{k}" for k in range(len(hyper.noise))))
     return LearnedModel(
         Dynamics(tuple(settings["periods"])),
-        params=double.pack(posterior),
+        params=float64.pack(posterior),
         log=Stored.of(Transitions(*(x[name] for name in Transitions._fields))),
         report=Report(
             x["rmse"], x["change_std"], x["coverage"], hyper.noise, x["converged"] > 0, names

@@ -12,7 +12,7 @@ from jempower.gp.excitation import require_excitation
 from jempower.gp.model import LearnedModel, Recipe, learn
 from jempower.gp.transitions import Transitions
 from jempower.models.simulator import Simulator, as_periods
-from jempower.results import warn_once
+from jempower.shortfalls import warn_once
 
 
 def _region(data: Transitions, periods: Sequence[float | None]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jempower.gp.columns import Columns, split_unit
-from jempower.results import warn_once
+from jempower.shortfalls import warn_once
 
 NEXT_NAMES = ("next_{}", "{}_next", "{}'")
 EPISODE_NAMES, TIME_NAMES = (

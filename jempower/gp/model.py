@@ -10,14 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.gp import double, transitions
+from jempower.base import AnyArray
+from jempower.gp import transitions
 from jempower.gp.dynamics import Dynamics
 from jempower.gp.posterior import MAX_CENTRES, Hyperparameters, Posterior
 from jempower.gp.report import Report
 from jempower.gp.transitions import Transitions
 from jempower.models.propagation import Moments
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, warn_once
+from jempower.numerics import float64
+from jempower.shortfalls import warn_once
 
 FEWEST_STORED = 4096
 
@@ -46,7 +48,7 @@ class Stored(NamedTuple):
     def of(cls, data: Transitions) -> "Stored":
         count = len(data.states)
         padding = (0, max(FEWEST_STORED, 2 ** (count - 1).bit_length()) - count), (0, 0)
-        return cls(double.pack(Transitions(*(np.pad(x, padding) for x in data))), np.int32(count))
+        return cls(float64.pack(Transitions(*(np.pad(x, padding) for x in data))), np.int32(count))
 
 
 class LearnedModel(Simulator):
@@ -105,14 +107,14 @@ class LearnedModel(Simulator):
     @property
     def posterior(self) -> Posterior:
         """The arrays, in float64."""
-        return double.unpack(self.params)
+        return float64.unpack(self.params)
 
     @property
     def transitions(self) -> Transitions:
         """All that it has learned from: `.states`, `.actions` and `.next_states`."""
         if self.log is None or checks.is_traced(self):
             raise TypeError("a model's data is handled on the host, so it cannot be traced")
-        return double.unpack(self.log.padded).take(slice(int(self.log.count)))
+        return float64.unpack(self.log.padded).take(slice(int(self.log.count)))
 
     @property
     def limits(self) -> np.ndarray:
@@ -202,7 +204,10 @@ def learn(
     fewest_centres: int = 0,
 ) -> dict[str, Any]:
     """What a `LearnedModel` takes from the data. `hyper` is kept, or starts the search."""
-    from jempower.gp import conditioning, hyperparameters  # Late, for SciPy's sake.
+    from jempower.gp import (
+        conditioning,
+        hyperparameters,  # Late, for SciPy's sake.
+    )
 
     if search or hyper is None:
         hyper, converged = hyperparameters.learn(data, periods, limits, hyper)
@@ -215,7 +220,7 @@ def learn(
         fewest_centres=fewest_centres,
         test=search,
     )
-    parts: dict[str, Any] = {"params": double.pack(posterior), "log": Stored.of(data)}
+    parts: dict[str, Any] = {"params": float64.pack(posterior), "log": Stored.of(data)}
     if search:
         rmse, change_std, coverage = np.array(scores).T
         parts["report"] = Report(rmse, change_std, coverage, hyper.noise, converged, names)

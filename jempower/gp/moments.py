@@ -14,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jempower.channels.arithmetic import cholesky, dot, invert_triangular, product
 from jempower.gp import posterior as gp
 from jempower.gp.posterior import Periods, Posterior
 from jempower.models import propagation
 from jempower.models.propagation import Moments
+from jempower.numerics.angles import turns
+from jempower.numerics.linalg import cholesky, invert_triangular, product
+from jempower.numerics.xla import dot
 
 # Past this, an exponent belongs to a centre so distant that its term is 0 anyway.
 LARGEST_EXPONENT = 300.0
@@ -40,7 +42,7 @@ def width(posterior: Posterior, periods: Periods, covariance: Array) -> Float[Ar
     phases = np.array([2 * np.pi / period if period else 1 for period in periods])
     rates = phases / posterior.hyper.lengths[:, : len(periods)]
     # Even with a long length scale, a function of an angle bends once in a turn.
-    bends = phases * (propagation.turns(periods) > 0)
+    bends = phases * (turns(periods) > 0)
     return (covariance.diagonal() * (rates**2 + bends**2)).sum(1).max()
 
 
@@ -144,8 +146,8 @@ def matched(
     most_nodes: int,
 ) -> Change:
     """The moments of the change of state under each action. The actions share the work."""
-    angles = np.flatnonzero(propagation.turns(periods))
-    plain = np.flatnonzero(propagation.turns(periods) == 0)
+    angles = np.flatnonzero(turns(periods))
+    plain = np.flatnonzero(turns(periods) == 0)
     order = np.concatenate([angles, plain])
     factor = cholesky(covariance[order][:, order])[np.argsort(order)]
     points, weights = propagation.cubature(len(angles), most_nodes, mean.dtype)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jempower.channels.arithmetic import dot
-from jempower.results import AnyArray
+from jempower.base import AnyArray
+from jempower.numerics.xla import dot
 
 Periods = Sequence[float | None]
 MAX_CENTRES = 4096

@@ -8,7 +8,7 @@ import numpy as np
 from jempower import checks
 from jempower.gp import posterior as gp
 from jempower.gp.posterior import Periods
-from jempower.models.propagation import turns
+from jempower.numerics.angles import turns
 
 FEWEST_ROWS, MOST_ROWS, MOST_INPUTS = 10, 2**24, 64
 MOST_ACTIONS = 32

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from jempower import checks
-from jempower.lookahead.empowerment import refuse_if_too_large
-from jempower.maps import hosts
+from jempower.base import Result, join
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.maps.tiles import Tiles
-from jempower.maps.workers import even_chunk, progress_bar, run_chunks, thread_count
-from jempower.results import Result, join
+from jempower.quantities.empowerment import refuse_if_too_large
+from jempower.runtime import hosts
+from jempower.runtime.workers import even_chunk, progress_bar, run_chunks, thread_count
 
 MAX_KEPT_BYTES = 2**31
 # Processes meet after each thread has done this many tiles: seldom enough that they lose little by

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
-from jempower.lookahead.empowerment import Model, require_model
 from jempower.maps.grid import Grid, goes_round
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
 from jempower.models.tabular import TabularMDP
+from jempower.quantities.empowerment import Model, require_model
 
 
 def _grid_edges(grid: Grid, periods: dict[str, float]) -> tuple[np.ndarray, np.ndarray]:

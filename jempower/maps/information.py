@@ -7,15 +7,16 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jempower import checks
+from jempower.base import Result
 from jempower.channels import discrete, stacked
-from jempower.lookahead import tree
-from jempower.lookahead.empowerment import Model
-from jempower.lookahead.linearised import LinearLookahead
 from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
-from jempower.results import Result, shortfalls, warn_once
+from jempower.quantities import tree
+from jempower.quantities.empowerment import Model
+from jempower.quantities.linearised import LinearLookahead
+from jempower.shortfalls import shortfalls, warn_once
 
 
 def _policy(distribution: Any, actions: int, horizon: int) -> np.ndarray:

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from jempower import __version__, checks
+from jempower.base import Result
 from jempower.channels.plans import Plan
-from jempower.lookahead.empowerment import Model, lookahead_for, require_model
 from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
-from jempower.models import functions, sweeps
+from jempower.models import capture, sweeps
 from jempower.models.tabular import TabularMDP
-from jempower.results import Result
+from jempower.quantities.empowerment import Model, lookahead_for, require_model
 
 
 def _describe(model: Model, names: tuple[str, ...], swept: Mapping) -> dict[str, Any]:
@@ -131,15 +131,15 @@ class Job:
         arrays, text = jax.tree.leaves(model), ""
         if not isinstance(model, TabularMDP):
             text = f"{model.code} {model.sensor_periods}"
-            if functions.OPAQUE in model.code and self.total:
+            if capture.OPAQUE in model.code and self.total:
                 # Python's own code is known only by what it does, at a few of the states.
                 rows = self.rows(np.linspace(0, self.total - 1, 14).astype(int))
                 states = rows[:, : rows.shape[1] - len(self.sweep)]
                 arrays += [x for k, state in enumerate(states) for x in model.exercise(state, k)]
         axes = self.grid.dimensions if self.grid else {"states": self.states}
         identity = self.settings | {
-            "dynamics": functions.digest(arrays, text),
-            "states": functions.digest(axes.values(), str(list(axes))),
+            "dynamics": capture.digest(arrays, text),
+            "states": capture.digest(axes.values(), str(list(axes))),
             "plan": self.plan and dataclasses.asdict(self.plan),
             "precision": checks.working_dtype().name,
         }

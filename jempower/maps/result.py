@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks, storage
+from jempower.base import AnyArray, Estimate, Status
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.layout import Layout
-from jempower.results import AnyArray, Estimate, Status, census
+from jempower.shortfalls import census
 
 if TYPE_CHECKING:
     import xarray

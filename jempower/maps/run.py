@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jempower.base import Result
 from jempower.channels.plans import Plan
-from jempower.lookahead.empowerment import Model
 from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.models.simulator import Simulator
-from jempower.results import Result, shortfalls, warn_once
+from jempower.quantities.empowerment import Model
+from jempower.shortfalls import shortfalls, warn_once
 
 # A value this near its ceiling only counts outcomes.
 CEILING_MARGIN = 0.01

@@ -3,7 +3,7 @@
 import equinox as eqx
 import numpy as np
 
-from jempower.results import AnyArray
+from jempower.base import AnyArray
 
 WALL, FLOOR = "#", "."
 

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jempower.channels.arithmetic import cholesky, dot, product, wrap
-from jempower.results import AnyArray
+from jempower.base import AnyArray
+from jempower.numerics.angles import turns, wrap
+from jempower.numerics.linalg import cholesky, product
+from jempower.numerics.xla import dot
 
 MOST_ORDER = 31
 
@@ -54,11 +56,6 @@ class Prediction(eqx.Module):
         from jempower import plot
 
         return plot.prediction(self, ax, observed=observed)
-
-
-def turns(periods: Sequence[float | None] | None) -> np.ndarray:
-    """Periods as `wrap` takes them."""
-    return np.array([period or 0.0 for period in periods or [None]])
 
 
 @functools.cache

@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.channels.arithmetic import wrap
+from jempower.base import AnyArray
 from jempower.channels.mixture import images_needed
 from jempower.models import propagation
-from jempower.models.functions import Function, Memo, fingerprint
+from jempower.models.capture import Function, Memo, fingerprint
 from jempower.models.propagation import Moments, Prediction
-from jempower.results import AnyArray
+from jempower.numerics.angles import turns, wrap
 
 Periods = tuple[float | None, ...]
 Region = tuple[tuple[float, float] | float | None, ...]
@@ -368,7 +368,7 @@ class Simulator(eqx.Module):
 def _predict(model: Simulator, mean: Array, covariance: Array, actions: Array) -> Moments:
     def advance(before: tuple[Array, Array], action: Array) -> tuple[tuple, Moments]:
         after = model._moments(*before, action)
-        unbroken = before[0] + wrap(after.mean - before[0], propagation.turns(model.periods))
+        unbroken = before[0] + wrap(after.mean - before[0], turns(model.periods))
         after = after._replace(mean=unbroken, covariance=model._with_noise(after.covariance))
         return after[:2], after
 

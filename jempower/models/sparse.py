@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.results import AnyArray
+from jempower.base import AnyArray
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jempower import checks
+from jempower.base import AnyArray
 from jempower.models.layout import Layout
 from jempower.models.sparse import SparseRows
-from jempower.results import AnyArray
 
 
 def _integers(values: Any, name: str) -> AnyArray:

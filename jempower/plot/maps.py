@@ -8,11 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from jempower.base import Status
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
-from jempower.results import Status, census
+from jempower.shortfalls import census
 
 PANELS_IN_A_ROW, MOST_PANELS = 4, 16
 # A longer axis is drawn at every second point, or every third, and so on.

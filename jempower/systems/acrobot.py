@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
+from jempower.base import AnyArray
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray
 from jempower.systems.mechanics import TURN, Mechanism, lqr_gains, runge_kutta, sin, wrap_angle
 
 # Each action is (share of the greatest torque, whether the balance controller acts).

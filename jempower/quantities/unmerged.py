@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jempower import checks
+from jempower.base import AnyArray, Result, Status
 from jempower.channels import solver
-from jempower.channels.arithmetic import dot
 from jempower.channels.discrete import solve_table
-from jempower.lookahead import reach, tree
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray, Result, Status
+from jempower.numerics.xla import dot
+from jempower.quantities import reach, tree
 
 MAX_ENTRIES = 2**26
 

@@ -11,8 +11,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import jax
 
-from jempower.channels.batching import BLOCK, accelerator_room, devices
-from jempower.models.functions import LAPACK
+from jempower.models.capture import LAPACK
+from jempower.runtime.batching import BLOCK, accelerator_room, devices
 
 QUIET_SECONDS = 2.0
 

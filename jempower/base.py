@@ -2,14 +2,11 @@
 
 import dataclasses
 import enum
-import warnings
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-
-from jempower import storage
 
 # Kernels return JAX arrays, and calls that finish on the host return NumPy arrays.
 AnyArray = Any
@@ -130,40 +127,3 @@ def join(parts: list[Result]) -> Result:
 
         parts = list(map(widen, parts))
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-
-
-def census(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
-    """For each status, how many values have it, and their greatest error."""
-    counts, worst = np.zeros(len(Status), int), np.zeros(len(Status))
-    for status, error in storage.slabs(estimate.status, estimate.error):
-        found = np.bincount(status, minlength=len(Status))
-        counts += found
-        for code in np.flatnonzero(found):
-            worst[code] = np.maximum(worst[code], error[status == code].max())
-    return counts, worst
-
-
-def shortfalls(estimate: Estimate) -> list[str]:
-    """One sentence for each way in which concrete values missed their tolerance.
-
-    A lower bound is no shortfall, since it comes only to those who ask for pruning.
-    """
-    if np.size(estimate.status) <= storage.SLAB and not np.asarray(estimate.status).any():
-        return []
-    (counts, errors), sentences = census(estimate), []
-    for code in map(Status, np.flatnonzero(counts).tolist()):
-        if code in (Status.CONVERGED, Status.LOWER_BOUND):
-            continue
-        worst = errors[code]
-        outcome = "no value" if np.isnan(worst) else f"an error of up to {worst:.2g} nats"
-        outcome = "a value that the budget caps" if code == Status.BUDGET_LIMIT else outcome
-        count = f"{counts[code]:,} of {counts.sum():,} states have"
-        subject = "the result has" if counts.sum() == 1 else count
-        sentences.append(f"{subject} {outcome}: {code.message}")
-    return sentences
-
-
-def warn_once(sentences: list[str]) -> None:
-    """Issue one warning, attributed to the caller of a public function."""
-    if sentences:
-        warnings.warn(". Also, ".join(sentences), AccuracyWarning, stacklevel=3)

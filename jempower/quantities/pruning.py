@@ -10,13 +10,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.channels.arithmetic import stored, wrap
+from jempower.base import AnyArray, Status
 from jempower.channels.mixture import FARTHEST
-from jempower.lookahead import tree
-from jempower.lookahead.tree import Node, Tree
-from jempower.models.propagation import turns
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, Status
+from jempower.numerics.angles import turns, wrap
+from jempower.numerics.xla import stored
+from jempower.quantities import tree
+from jempower.quantities.tree import Node, Tree
 
 MAX_HORIZON, MAX_BUDGET = 10_000, 2**14
 # In deviations of the noise, from the nearest prefix that was kept. Dropping a prefix nearer than

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jempower import checks
-from jempower.lookahead.continuous import ContinuousLookahead
-from jempower.lookahead.empowerment import Model, lookahead_for, one_state
-from jempower.lookahead.tabular import TabularLookahead
+from jempower.quantities.continuous import ContinuousLookahead
+from jempower.quantities.empowerment import Model, lookahead_for, one_state
+from jempower.quantities.tabular import TabularLookahead
 
 
 def equivalent_actions(

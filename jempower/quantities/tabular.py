@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jempower import checks
-from jempower.channels import batching, discrete, stacked
-from jempower.lookahead import pruning, reach, tree, unmerged
-from jempower.lookahead.merging import Merger
+from jempower.base import AnyArray, Result, join
+from jempower.channels import discrete, stacked
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray, Result, join
+from jempower.quantities import pruning, reach, tree, unmerged
+from jempower.quantities.merging import Merger
+from jempower.runtime import batching
 
 
 class TabularLookahead:

@@ -6,13 +6,14 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jempower import checks
+from jempower.base import AnyArray, Result, Status
 from jempower.channels.plans import Plan
-from jempower.lookahead.continuous import ContinuousLookahead
-from jempower.lookahead.linearised import LinearLookahead
-from jempower.lookahead.tabular import TabularLookahead
 from jempower.models.simulator import Simulator
 from jempower.models.tabular import TabularMDP
-from jempower.results import AnyArray, Result, Status, shortfalls, warn_once
+from jempower.quantities.continuous import ContinuousLookahead
+from jempower.quantities.linearised import LinearLookahead
+from jempower.quantities.tabular import TabularLookahead
+from jempower.shortfalls import shortfalls, warn_once
 
 Model = Simulator | TabularMDP
 Lookahead = ContinuousLookahead | LinearLookahead | TabularLookahead

@@ -10,14 +10,15 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.channels import batching, plans, solver
-from jempower.channels.arithmetic import cholesky, invert_triangular, product
+from jempower.base import AnyArray, Result, Status
+from jempower.channels import plans, solver
 from jempower.channels.water_filling import MOST_TURNED, water_fill
-from jempower.lookahead import tree
 from jempower.models import sweeps
-from jempower.models.functions import LAPACK
+from jempower.models.capture import LAPACK
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, Result, Status
+from jempower.numerics.linalg import cholesky, invert_triangular, product
+from jempower.quantities import tree
+from jempower.runtime import batching
 
 MAX_ENTRIES = 2**26
 

@@ -10,14 +10,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.channels import batching, planned, plans, solver, traced
+from jempower.base import AnyArray, Result, Status
+from jempower.channels import planned, plans, solver, traced
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Problem, attempt, conclude
-from jempower.lookahead import pruning, tree
-from jempower.lookahead.outcomes import Fate, outcomes, with_fate
 from jempower.models import sweeps
 from jempower.models.simulator import Simulator
-from jempower.results import AnyArray, Result, Status
+from jempower.quantities import pruning, tree
+from jempower.quantities.outcomes import Fate, outcomes, with_fate
+from jempower.runtime import batching
 
 # One state with up to this many sequences takes less time to solve than to plan for.
 FEW_SEQUENCES = 128

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jempower.base import Result, Status
 from jempower.channels import mixture as mixtures
 from jempower.channels import own_noise, solver
-from jempower.channels.arithmetic import cholesky, wrap
 from jempower.channels.mixture import Mixture
-from jempower.lookahead import pruning, tree
 from jempower.models import propagation
 from jempower.models.simulator import Simulator
-from jempower.results import Result, Status
+from jempower.numerics.angles import turns, wrap
+from jempower.numerics.linalg import cholesky
+from jempower.quantities import pruning, tree
 
 
 class Fate(NamedTuple):
@@ -34,7 +35,7 @@ def _nudge_size(
 ) -> Array:
     """For each probe, how far one rounding moves the observation, in deviations."""
     moves = jax.vmap(jax.vmap(model.observe))(nudged) - seen
-    moves = wrap(moves, propagation.turns(model.observed_periods))
+    moves = wrap(moves, turns(model.observed_periods))
     # A state that merely sits on a threshold minds a nudge in only one direction.
     return jnp.nan_to_num(jnp.abs(moves / model.sensor_std).max(2)).min(0) / tree.NUDGE
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jempower import checks
-from jempower.lookahead import pruning
 from jempower.models.sparse import SparseRows, compressed
 from jempower.models.tabular import TabularMDP
+from jempower.quantities import pruning
 
 # Two distributions are one if two random projections of them agree this well. Rounding moves a
 # projection by about 1e-16 a step.

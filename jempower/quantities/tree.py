@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jempower import checks
-from jempower.channels.arithmetic import stored
-from jempower.models.functions import LONG
+from jempower.models.capture import LONG
 from jempower.models.simulator import Simulator
+from jempower.numerics.xla import stored
 
 MAX_SEQUENCES = 2**20
 MAX_TREE_ENTRIES = 2**26

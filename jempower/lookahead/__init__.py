@@ -1,1 +1,0 @@
-"""From a model and a state to the channel of its action sequences, and its capacity."""

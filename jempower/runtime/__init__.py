@@ -1,0 +1,1 @@
+"""Running kernels on batches, devices, threads and hosts. It knows no mathematics."""
