@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jempower.runtime.workers import thread_count
+from jempower.runtime.devices import thread_count
 
 # The tests' independent answers and random problems serve the benchmarks too.
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -20,7 +20,6 @@ from jempower.channels import monte_carlo
 from jempower.channels.lattice import Separable
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import dot
-from jempower.quantities.outcomes import outcomes
 from jempower.runtime import batching
 from jempower.runtime.workers import run_chunks
 

@@ -29,7 +29,6 @@ from scipy import sparse
 from tables import dit_capacity
 
 import jempower as jem
-from jempower.models.sweeps import split
 
 SYSTEMS = other_systems.__file__
 
@@ -118,7 +117,7 @@ def sweep(large):
     grid, dampings = jem.Grid.of(model, side), [0.0, 0.5, 1.0, 2.0]
     chosen = some(4, grid.size)
     states = grid.states(model.names, chosen)
-    models = [split(model, np.array([0, 0, x]), ("damping",))[0] for x in dampings]
+    models = [model.replace(params={"damping": x}) for x in dampings]
     places = (np.arange(4)[:, None] * grid.size + chosen).ravel()
     return Trial(
         f"4 x {grid.size:,} states",

@@ -17,8 +17,8 @@ from common import machine, reference, timed
 
 import jempower as jem
 from jempower.channels import monte_carlo
-from jempower.quantities import tree
-from jempower.quantities.outcomes import outcomes
+from jempower.channels.mixture import with_shared_noise
+from jempower.quantities import gaussian, rounding, tree
 from jempower.runtime.workers import run_chunks
 
 BASELINE_CHUNK = 4
@@ -26,6 +26,16 @@ BASELINE_CHUNK = 4
 
 # Of the compiler options that jempower uses on a CPU, this is the one that helps the baseline.
 OPTIONS = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+
+
+def outcomes(model, state, horizon):
+    """The Gaussian at the end of each sequence."""
+    leaves = tree.expand(model, state, horizon, model.noisy)
+    seen = rounding.observed(model, leaves)
+    std, alive = jax.numpy.broadcast_to(model.sensor_std, seen.shape[1]), ~leaves.failed
+    if model.noisy:
+        return gaussian.with_own_noise(model, seen, leaves.covariance, std, alive)
+    return with_shared_noise(seen, std, alive, model.observed_periods)
 
 
 @functools.partial(jax.jit, static_argnames="horizon", compiler_options=OPTIONS)
@@ -37,8 +47,9 @@ def baseline_chunk(model, states, keys, horizon):
     """
 
     def one(state_and_key):
-        mixture, _ = outcomes(model, state_and_key[0], horizon)
-        return monte_carlo.solve(mixture, state_and_key[1], 1.0).value
+        return monte_carlo.solve(
+            outcomes(model, state_and_key[0], horizon), state_and_key[1], 1.0
+        ).value
 
     return jax.lax.map(one, (states, keys))
 
@@ -55,7 +66,7 @@ def baseline(model, states, horizon, chunk=BASELINE_CHUNK):
 
 def exact(model, states, horizon):
     with jax.enable_x64():
-        expand = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon).leaves))
+        expand = jax.jit(jax.vmap(lambda state: tree.expand(model, state, horizon, model.noisy)))
         leaves = jax.device_get(expand(np.asarray(states, float)))
     noise = np.eye(states.shape[1]) * model.sensor_std**2
     spreads = [0] * len(states) if leaves.covariance is None else leaves.covariance

@@ -6,15 +6,18 @@ Names load on first use, so that the command's help needs no JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from jempower import control as control
     from jempower import exploration as exploration
     from jempower import gp as gp
     from jempower import plot as plot
+    from jempower import quantities as quantities
     from jempower import systems as systems
     from jempower.base import AccuracyWarning as AccuracyWarning
+    from jempower.base import Model as Model
+    from jempower.base import Quantity as Quantity
     from jempower.base import Result as Result
     from jempower.base import Status as Status
     from jempower.channels.discrete import capacity as capacity
@@ -32,11 +35,13 @@ if TYPE_CHECKING:
     from jempower.quantities.empowerment import empowerment as empowerment
     from jempower.quantities.equivalence import equivalent_actions as equivalent_actions
 
-_SUBPACKAGES = ("control", "exploration", "gp", "plot", "systems")
+_SUBPACKAGES = ("control", "exploration", "gp", "plot", "quantities", "systems")
 _HOMES = {
     "AccuracyWarning": "base",
     "EmpowermentMap": "maps.result",
     "Grid": "maps.grid",
+    "Model": "base",
+    "Quantity": "base",
     "Plan": "channels.plans",
     "Result": "base",
     "Simulator": "models.simulator",

@@ -1,17 +1,25 @@
 """Input checks that raise on concrete values and let traced ones through."""
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jempower.base import AnyArray
+from jempower.numerics.programs import is_key
 
 # Rows of probabilities may miss 1 by this much, and are then rescaled. It admits sums of
 # float32 numbers and tables printed with five decimals.
 SUM_TOLERANCE = 1e-4
+
+
+# The numbers in the largest array of one state's work. A kernel holds about three such.
+MAX_ENTRIES = 2**27
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -23,14 +31,18 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def under_jit() -> bool:
-    """Whether a function is being traced, so that even work on constants is staged."""
-    return is_traced(_zero())
+def under_trace() -> bool:
+    """Whether a function is being traced, so that even work on constants may be staged."""
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now != get_opaque_trace_state()
 
 
-@jax.jit
-def _zero() -> int:
-    return 0
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """The rules that the kernels are written for, whichever the user has set for their own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def working_dtype() -> np.dtype:
@@ -46,7 +58,7 @@ def in_working_precision(tree: Any) -> Any:
     """
 
     def convert(x: Any) -> Any:
-        wide = isinstance(x, np.ndarray) and x.itemsize >= 8
+        wide = isinstance(x, np.ndarray | np.generic) and x.itemsize >= 8
         return x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) if wide else x
 
     return jax.tree.map(convert, tree)
@@ -136,7 +148,7 @@ def are_distributions(rows: AnyArray) -> AnyArray:
     return (rows >= 0).all(-1) & (abs(rows.sum(-1) - 1) <= SUM_TOLERANCE)
 
 
-def brief(values: Any) -> str:
+def one_line(values: Any) -> str:
     """Numbers on one short line."""
     if not isinstance(values, np.ndarray | np.generic | jax.Array) or is_traced(values):
         return f"{values!s:.40}"
@@ -154,3 +166,33 @@ def describe_row(row: np.ndarray) -> str:
     return (
         f"holds the negative entry {row.min():g}" if (row < 0).any() else f"sums to {row.sum():.6g}"
     )
+
+
+def require_room(needed: float, what: str, way_out: str, limit: float = MAX_ENTRIES) -> None:
+    """Refuse work that needs more than `limit` numbers at once."""
+    if needed > limit:
+        raise TooLargeError(
+            f"{what} need {needed:.2g} numbers, and the limit is {limit:.2g}; {way_out}"
+        )
+
+
+def key_data(key: Any) -> AnyArray:
+    """The two words of a Threefry key, from a seed or from any `jax.random` key."""
+    if isinstance(key, numbers.Integral):
+        return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
+    if is_key(key) and not key.ndim:
+        data = jax.random.key_data(key)
+        return data if data.shape == (2,) else jax.random.bits(key, (2,), np.uint32)
+    kind = np.dtype(getattr(key, "dtype", float)).kind if not is_key(key) else ""
+    if (kind, np.shape(key)) == ("u", (2,)):
+        return key
+    if kind not in ("i", "u") or np.ndim(key):
+        raise TypeError(f"key must be a seed or one jax.random key, got {key!r:.60}")
+    return jnp.array([0, key], np.uint32)
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed key, from one, from a raw one, or from a seed."""
+    if is_key(key):
+        return key
+    return jax.random.wrap_key_data(jnp.asarray(key_data(key)), impl="threefry2x32")

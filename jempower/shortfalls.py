@@ -1,11 +1,14 @@
 """How values that missed their tolerance are counted and reported."""
 
+import sys
 import warnings
 
 import numpy as np
 
 from jempower import storage
 from jempower.base import AccuracyWarning, Estimate, Status
+
+INSIDE = "jempower.", "contextlib"
 
 
 def census(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
@@ -22,7 +25,7 @@ def census(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
 def shortfalls(estimate: Estimate) -> list[str]:
     """One sentence for each way in which concrete values missed their tolerance.
 
-    A lower bound is no shortfall, since it comes only to those who ask for pruning.
+    A lower bound is no shortfall, since it comes only to those who ask for one.
     """
     if np.size(estimate.status) <= storage.SLAB and not np.asarray(estimate.status).any():
         return []
@@ -42,4 +45,7 @@ def shortfalls(estimate: Estimate) -> list[str]:
 def warn_once(sentences: list[str]) -> None:
     """Issue one warning, attributed to the caller of a public function."""
     if sentences:
-        warnings.warn(". Also, ".join(sentences), AccuracyWarning, stacklevel=3)
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(INSIDE):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(". Also, ".join(sentences), AccuracyWarning, stacklevel=level)

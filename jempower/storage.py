@@ -1,6 +1,7 @@
 """Files that carry a format version and are replaced only whole, and arrays that stay on disk."""
 
 import contextlib
+import json
 import mmap
 import os
 import shutil
@@ -46,11 +47,18 @@ def replacing(path: str | os.PathLike) -> Iterator[Path]:
     target = require_writable(path)
     with tempfile.TemporaryDirectory(prefix=".jempower-", dir=target.parent) as folder:
         scratch = Path(folder, target.name)
-        yield scratch
-        flush(scratch)
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
+        try:
+            yield scratch
+            flush(scratch)
+            if target.exists():
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
+        except OSError as error:
+            if error.filename is not None and not str(error.filename).startswith(folder):
+                raise
+            if not error.errno:  # It has been given its message already.
+                raise OSError(str(error).replace(str(scratch), str(path))) from error
+            raise type(error)(f"cannot write {path}: {error.strerror}") from error
 
 
 def save(data: "Dataset | DataTree", path: str | os.PathLike) -> None:
@@ -67,10 +75,31 @@ def load(path: str | os.PathLike, kind: str, version: int) -> "Dataset":
         try:
             # Without decoding, an axis in seconds stays a number.
             data = xarray.load_dataset(file, engine="h5netcdf", decode_cf=False)
-        except (OSError, ValueError) as error:
-            raise ValueError(f"{path} is not a {kind}: it is no readable NetCDF-4 file") from error
+        except Exception as error:  # A damaged file can fail anywhere inside HDF5.
+            cause = "it is damaged, or no NetCDF-4 file"
+            raise ValueError(f"{path} is not a {kind}: {cause}") from error
     require_format(data.attrs, path, kind, version)
     return data
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike) -> Iterator[None]:
+    """Around the decoding of a file that has the right format, but may be damaged."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+def format_of(path: str | os.PathLike) -> str | None:
+    """The `format` attribute of a NetCDF file, if it has one."""
+    import h5netcdf
+
+    try:
+        with h5netcdf.File(path, "r") as file:
+            return str(file.attrs["format"])
+    except Exception:
+        return None
 
 
 def require_format(attrs: dict, path: str | os.PathLike, kind: str, version: int) -> None:

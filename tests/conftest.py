@@ -1,8 +1,6 @@
-import gc
 import math
 import os
 import sys
-from pathlib import Path
 
 import jax
 import problems
@@ -11,8 +9,12 @@ from hypothesis import settings
 
 import jempower as jem
 from jempower import cli
+from jempower.numerics.xla import OLD_EMITTERS
 
 os.environ["MPLBACKEND"] = "agg"
+# What the tests trace is compiled as quickly as the library's own kernels are.
+quick = "--xla_backend_optimization_level=1" + " --xla_cpu_use_fusion_emitters=false" * OLD_EMITTERS
+os.environ.setdefault("XLA_FLAGS", quick)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -24,7 +26,7 @@ def compilation_cache(tmp_path_factory, worker_id):
     folder = str((base if worker_id == "master" else base.parent) / "compiled")
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(autouse=True)
@@ -32,15 +34,6 @@ def close_figures():
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
-
-
-@pytest.fixture(autouse=True)
-def few_mappings():
-    """Each compiled kernel holds memory mappings, of which Linux allows a process about 65,000."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_text().count("\n") > 30_000:
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """Seeded random Gaussian channels and tables, hard in different ways."""
 
+import itertools
+
 import numpy as np
+import reference
 
 
 def _covariance(rng, dims, elongation):
@@ -8,10 +11,10 @@ def _covariance(rng, dims, elongation):
     return (rotation * elongation ** rng.uniform(-1, 1, dims)) @ rotation.T
 
 
-def random_mixture(seed, most_rows=32):
-    """Means and covariances, in 1 to 6 dimensions in turn."""
+def random_mixture(seed, most_rows=32, dims=None):
+    """Means and covariances, by default in 1 to 6 dimensions in turn."""
     rng = np.random.default_rng(seed)
-    dims, rows = 1 + seed % 6, int(most_rows ** rng.uniform(0.2, 1)) + 1
+    dims, rows = dims or 1 + seed % 6, int(most_rows ** rng.uniform(0.2, 1)) + 1
     layout = rng.choice(["cloud", "curve", "comb", "clusters", "crowd"])
     means = rng.normal(size=(rows, dims))
     if layout == "curve":
@@ -36,6 +39,13 @@ def random_mixture(seed, most_rows=32):
     unit = 10 ** rng.uniform(-3, 3)
     origin = rng.normal(size=dims) * 10 ** rng.uniform(0, 6)
     return (means + origin) * unit, (covariances + covariances.mT) / 2 * unit**2
+
+
+def product_channel(dims, gain):
+    """Every axis is pushed by +-gain in unit noise. Gives the means and the capacity."""
+    gains = np.broadcast_to(gain, dims)
+    exact = sum(reference.gaussian_capacity([[-g], [g]], [[1.0]]) for g in gains)
+    return gains * np.array(list(itertools.product([-1, 1], repeat=dims))), exact
 
 
 def random_table(rng, shape, outcomes):

@@ -18,5 +18,4 @@ def test_modules_import_only_from_the_rows_above():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jempower"):
                 for name in node.module.split(".")[1:2] or [x.name for x in node.names]:
-                    late_plot = name == "plot" and node.col_offset > 0
-                    assert late_plot or ranks.get(name, 0) <= ranks[own], f"{file} imports {name}"
+                    assert ranks.get(name, 0) <= ranks[own], f"{file} imports {name}"

@@ -2,12 +2,15 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib.image
 import pytest
 
 import jempower as jem
+from jempower.cli import cache
 
+DATA = Path(__file__).parent / "data"
 MODELS = """
 import jax.numpy as jnp
 import jempower as jem
@@ -93,6 +96,8 @@ def test_a_users_function_in_a_fresh_process_fills_the_cache(command, tmp_path):
         ("pendulum --horizon 30", "fit in memory"),
         ("pendulum --horizon three", "--horizon"),
         ("pendulum --grid 3x3x3", "one count for each"),
+        ("pendulum --grid 1000000000", "1,000,000,000,000,000,000 states"),
+        ("pendulum --horizon 12", "horizon of at most 5"),
         ("pendulum --grid many", "--grid expected"),
         ("pendulum --axis tilt=0", "no dimension 'tilt'"),
         ("pendulum --axis speed=a:b", "expected a number"),
@@ -117,9 +122,45 @@ def test_a_failure_is_one_line_and_damages_nothing(command, tmp_path, line, mess
     for name in "pendulum.nc", "pendulum.png", "cart.nc", "broken.png":
         (tmp_path / name).write_text("old")
     before = {path: path.read_text() for path in tmp_path.iterdir()}
-    code, out, err = command(f"map {line}")
+    code, out, err = command(f"map {line} --force")
     assert code != 0
     assert (out, err.count("\n")) == ("", 1)
     assert err.startswith("error: ")
     assert message in err
     assert {path: path.read_text() for path in tmp_path.iterdir()} == before
+
+
+def test_only_its_own_files_of_the_same_kind_are_replaced(command, tmp_path):
+    (tmp_path / "maze.txt").write_text("..#\n#..")
+    model = (DATA / "line-model-format-1.nc").read_bytes()
+    for name, content in ("maze.png", b"a photograph"), ("maze.nc", b"CDF"), ("maze.nc", model):
+        (tmp_path / name).write_bytes(content)
+        code, _, err = command("map maze.txt")
+        assert (code, f"{name} exists" in err, "--force" in err) == (1, True, True)
+        assert (tmp_path / name).read_bytes() == content
+        (tmp_path / name).unlink()
+    (tmp_path / "maze.png").write_text("a photograph")
+    assert [command(f"map maze.txt {x}")[0] for x in ("--force", "", "")] == [0, 0, 0]
+    assert "is a jempower map" in command("control maze.txt --start 0 -o maze.nc")[2]
+    twice = "control maze.txt --start 0 --steps 2 --animate a.gif"
+    assert [command(twice)[0], command(twice)[0]] == [0, 0]
+    assert "a.gif" not in command(twice)[2]
+
+
+def test_the_cache_is_kept_small_and_a_torn_entry_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 250)
+    for k in range(5):
+        (file := tmp_path / f"jit_{k}-a-cache").write_bytes(bytes(100))
+        os.utime(file, (k, k))
+    cache.trim(tmp_path)
+    assert sorted(x.name[4] for x in tmp_path.glob("jit*")) == ["3", "4"]
+    (tmp_path / "maze.txt").write_text("..#\n#..")
+    line = [sys.executable, "-m", "jempower", "map", "maze.txt", "--param", "slip=0.1"]
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder := tmp_path / "kernels")}
+    subprocess.run(line, check=True, env=environment, cwd=tmp_path)
+    for file in (torn := list(folder.glob("*solve*"))):
+        file.write_bytes(b"torn")
+    again = subprocess.run(line, check=True, env=environment, cwd=tmp_path, capture_output=True)
+    assert torn
+    assert not again.stderr
+    assert not any(file.exists() and file.read_bytes() == b"torn" for file in torn)

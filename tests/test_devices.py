@@ -87,13 +87,11 @@ jax.config.update("jax_num_cpu_devices", 3)
 import numpy as np
 from jempower.runtime import batching
 from jempower.channels import stacked
-spread, tables = batching.Spread.of(6, 1), np.ones((6, 8, 8), np.float32)
-solve = jax.jit(lambda x, wanted: stacked.solve_tables(x, wanted, 1e-5, spread).value)
-assert len(solve(tables, np.ones(6, bool)).sharding.device_set) == 3
-text = solve.lower(tables, np.ones(6, bool)).compile().as_text()
+batch = batching.Batch.of(np.ones((6, 8, 8), np.float32), 2)
+call = batch.call(stacked._solve_member, np.float32(1e-5), np.arange(6))[0]
+assert len(call.run().value.sharding.device_set) == 3
+text = call.compile().as_text()
 assert "while" in text and not re.search("all-reduce|all-gather|all-to-all|collective", text)
-for platform in "cuda", "tpu":
-    jax.export.export(solve, platforms=[platform])(tables, np.ones(6, bool))
 """
     ((code, _, errors),) = together([["-c", program]], tmp_path)
     assert code == 0, errors
@@ -135,11 +133,11 @@ def test_bad_cluster_options(options, message, command):
 
 @pytest.mark.parametrize("count", [1, 31, 100, 192])
 def test_dealing_keeps_every_member_and_shares_them_out(count, monkeypatch):
-    monkeypatch.setattr(batching, "devices", lambda: [None] * 3)
-    dealt, taken, places = batching.deal(np.arange(count), 192)
-    assert dealt[places].tolist() == list(range(count))
-    assert taken.sum() == count
-    assert np.ptp(taken.reshape(3, -1).sum(1)) <= batching.BLOCK
+    monkeypatch.setattr(batching.devices, "devices", lambda: [None] * 3)
+    monkeypatch.setattr(batching, "Mesh", lambda *_: None)
+    batch = batching.Batch.of(np.arange(count), 64)
+    assert batch.arrays[batch.places].tolist() == list(range(count))
+    assert np.ptp(np.bincount(batch.places // 64, minlength=3)) <= batching.BLOCK
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (5, 3), (2, 9, 4), (3, 100)])

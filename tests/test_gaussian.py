@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from problems import random_mixture
+from problems import product_channel, random_mixture
 
 import jempower as jem
 from jempower import gaussian_mixture_capacity as capacity
-from jempower.channels import plans
+from jempower.channels.planned import GaussianChannel
 
 PAIR = np.array([[-1.0], [1.0]]), np.full((2, 1, 1), 0.978694**2)
 
@@ -33,15 +33,21 @@ def test_tight_tolerance_in_float64():
     assert result.value == pytest.approx(reference.gaussian_capacity(means, np.eye(2)), abs=1e-6)
 
 
-def test_error_covers_independent_answers_99_times_in_100():
-    misses = []
-    for seed in range(1000, 1102):
-        means, covariances = random_mixture(seed, most_rows=7)
+def test_error_covers_independent_answers():
+    """benchmarks/accuracy.py has many more, and larger ones."""
+    for seed in range(1000, 1024):
+        means, covariances = random_mixture(seed, most_rows=7, dims=(1, 2, 5)[seed % 3])
         result = capacity(means, covariances)
         assert result.error <= (1e-3 if means.shape[1] <= 2 else 5e-3)
-        if abs(result.value - reference.gaussian_capacity(means, covariances)) > result.error:
-            misses.append(seed)
-    assert len(misses) <= 1
+        assert abs(result.value - reference.gaussian_capacity(means, covariances)) <= result.error
+
+
+@pytest.mark.parametrize(("dims", "plan"), [(6, None), (8, None), (6, jem.Plan(points=32768))])
+def test_products_of_many_axes_add_up(dims, plan):
+    for gain in np.linspace(0.2, 2, 10):
+        means, exact = product_channel(dims, gain)
+        result = capacity(means, np.eye(dims), plan=plan, tol=plan and 0.02)
+        assert abs(result.value - exact) <= result.error
 
 
 def test_independent_channels_add_up_in_six_dimensions():
@@ -117,13 +123,13 @@ def test_scattered_clusters_need_only_their_neighbours(dims, monkeypatch):
     means = (cloud(1, 30, dims, 300)[:, None] + cloud(2, 90, dims, 1.5).reshape(30, 3, -1)).reshape(
         90, -1
     )
-    used, make = [], plans.from_row
-    monkeypatch.setattr(plans, "from_row", lambda *row: used.append(make(*row)) or used[-1])
+    used, entries = [], GaussianChannel.entries
+    monkeypatch.setattr(GaussianChannel, "entries", lambda *xs: used.append(xs[2]) or entries(*xs))
     result = capacity(means, np.eye(dims))
     parts = [
         reference.gaussian_capacity(x, np.eye(dims), points=2**15) for x in np.split(means, 30)
     ]
-    assert used[0].neighbours == 8
+    assert used[-1].neighbours == 8
     assert abs(result.value - np.logaddexp.reduce(parts)) <= result.error
 
 
@@ -180,7 +186,7 @@ def test_monte_carlo_is_the_published_algorithm():
         (*PAIR, {"plan": jem.Plan(lattice=(8, 8))}, "1 sizes"),
         (*PAIR, {"plan": jem.Plan(points=2**30)}, "limit"),
         (*PAIR, {"plan": jem.Plan(points=1024, neighbours=9)}, "neighbours must be at most 8"),
-        (cloud(0, 6000, 5), np.eye(5), {}, "too many to compare in memory"),
+        (cloud(0, 6000, 5, 50), np.eye(5), {}, "too many to compare in memory"),
     ],
 )
 def test_bad_input(means, covariances, options, message):

@@ -128,3 +128,33 @@ def test_bad_drawings(text, message):
 def test_bad_slip():
     with pytest.raises(ValueError, match="between 0 and 1"):
         grid_world(MAZE, slip=20)
+
+
+MOVINGAI = "type octile\r\nheight 2\r\nwidth 3\r\nmap\r\n.G@\r\nTS.\r\n"
+
+
+@pytest.mark.parametrize(
+    "maze",
+    [
+        ["..#", "#.."],
+        [list("..#"), list("#..")],
+        [[0, 0, 1], [1, 0, 0]],
+        np.array([[0, 0, 1], [1, 0, 0]], bool),
+        "0, 0, 1\n1, 0, 0\n",
+        MOVINGAI,
+    ],
+)
+def test_every_form_of_a_maze_is_the_same_world(maze, tmp_path):
+    expected = grid_world("..#\n#..").to_dense()
+    assert (grid_world(maze).to_dense() == expected).all()
+    if isinstance(maze, str):
+        (path := tmp_path / "a.map").write_text(maze)
+        assert (grid_world(path).to_dense() == grid_world(str(path)).to_dense()).all()
+        assert (grid_world(path).to_dense() == expected).all()
+
+
+def test_faulty_arrays_and_maps_are_refused():
+    with pytest.raises(ValueError, match="1 for wall and 0 for floor"):
+        grid_world([[0, 2]])
+    with pytest.raises(ValueError, match="height of 3, but it has 2"):
+        grid_world(MOVINGAI.replace("height 2", "height 3"))

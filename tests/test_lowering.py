@@ -7,23 +7,14 @@ import numpy as np
 import pytest
 
 import jempower as jem
-from jempower.channels import planned, stacked
-from jempower.quantities import continuous
-from jempower.runtime import batching
+from jempower.runtime import devices
 
 PENDULUM, ACROBOT = jem.systems.pendulum(), jem.systems.acrobot()
 
 
-FOUR, LANES = np.ones(4, bool), batching.Spread(4)
-
-
-def map_kernels(model, plan, swept=()):
-    def kernels(rows):
-        options = {"horizon": 2, "spread": LANES, "tidy": True, "swept": swept}
-        problems, _ = continuous.survey(model, rows, FOUR, 1e-3, **options)
-        return planned.attempt_members(problems, FOUR, 1e-3, False, plan, 0, LANES).lower
-
-    return kernels, np.zeros((4, model.dims + len(swept)))
+def batched(model, plan):
+    kernel = jax.vmap(lambda state: jem.empowerment(model, state, 2, plan=plan).value)
+    return kernel, np.zeros((4, model.dims))
 
 
 def gaussian(**options):
@@ -39,16 +30,12 @@ KERNELS = {
         jax.vmap(lambda s: jem.empowerment(jem.systems.taxi(), s).value),
         np.arange(2),
     ),
-    "table map": lambda: (
-        lambda x: stacked.solve_tables(x, FOUR, 1e-5, LANES).value,
-        np.ones((4, 8, 8)),
-    ),
     "own noise": gaussian,
     "monte carlo": lambda: gaussian(method="monte_carlo", key=jax.random.key(0)),
     "one state": lambda: (jax.vmap(lambda s: jem.empowerment(PENDULUM, s).value), np.zeros((3, 2))),
     "gradient": lambda: (jax.grad(lambda s: jem.empowerment(PENDULUM, s, 2).value), np.zeros(2)),
-    "lattice map": lambda: map_kernels(PENDULUM, jem.Plan(lattice=(32, 16))),
-    "neighbours": lambda: map_kernels(PENDULUM, jem.Plan(points=1024, neighbours=8)),
+    "lattice map": lambda: batched(PENDULUM, jem.Plan(lattice=(32, 16))),
+    "neighbours": lambda: batched(PENDULUM, jem.Plan(points=1024, neighbours=8)),
     "pruned with process noise": lambda: (
         lambda s: (
             jem.empowerment(
@@ -57,22 +44,23 @@ KERNELS = {
         ),
         np.zeros(2),
     ),
-    "sweep": lambda: map_kernels(PENDULUM, jem.Plan(lattice=(32, 16)), ("gravity", "sensor_std")),
+    "common points": lambda: batched(ACROBOT, jem.Plan(common=64)),
     "continuous actions": lambda: (
         jax.grad(lambda s: jem.empowerment(PENDULUM, s, 5, power=1).value),
         np.zeros(2),
     ),
-    "pooled map": lambda: map_kernels(ACROBOT, jem.Plan(points=1024)),
+    "pooled map": lambda: batched(ACROBOT, jem.Plan(points=1024)),
 }
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", KERNELS)
-def test_lowering(name, platform):
+def test_lowering(name, platform, monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: platform)
     kernel, *arguments = KERNELS[name]()
     text = jax.export.export(jax.jit(kernel), platforms=[platform])(*arguments).mlir_module()
     assert not re.search(r"custom_call @\S*callback|stablehlo\.(send|recv|outfeed|infeed)", text)
-    assert "xf64>" not in text
+    assert "xf64>" not in text or platform == "cuda"  # There it measures the rounding.
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products or name == "continuous actions"  # Its small products are written out.
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)

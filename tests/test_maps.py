@@ -1,6 +1,8 @@
 import math
+import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -11,7 +13,7 @@ import pytest
 import xarray as xr
 
 import jempower as jem
-from jempower.runtime import batching, workers
+from jempower.runtime import devices, workers
 
 TURN = 2 * math.pi
 DATA = Path(__file__).parent / "data"
@@ -67,7 +69,7 @@ def test_any_batch_shape(shape):
 
 
 def test_lockstep_lanes_for_accelerators_give_the_same_map(small_map, monkeypatch):
-    monkeypatch.setattr(batching, "accelerator_room", lambda: 2**16)
+    monkeypatch.setattr(devices, "in_lockstep", lambda: True)
     result = jem.empowerment_map(pusher(), small_map.grid, 1)
     assert result.value == pytest.approx(small_map.value, abs=1e-3)
 
@@ -75,7 +77,7 @@ def test_lockstep_lanes_for_accelerators_give_the_same_map(small_map, monkeypatc
 def test_values_do_not_depend_on_the_number_of_cores(monkeypatch):
     maps = []
     for threads in 1, 7:
-        monkeypatch.setattr(workers, "thread_count", lambda threads=threads: threads)
+        monkeypatch.setattr(devices, "cores", lambda threads=threads: threads)
         maps.append(jem.empowerment_map(pusher(), jem.Grid.of(pusher(), 45), 1).value)
     assert (maps[0] == maps[1]).all()
 
@@ -91,11 +93,21 @@ def test_new_numbers_compile_nothing(compilations):
     assert compilations
 
 
-def test_float64_reaches_the_worker_threads():
+def test_settings_reach_the_worker_threads():
+    seen = []
+
+    def work(*_):
+        settings = jax.enable_x64, jax.debug_nans, jax.default_matmul_precision
+        seen.append((threading.get_ident(), *(setting.value for setting in settings)))
+
+    with jax.enable_x64(), jax.debug_nans(), jax.default_matmul_precision("float32"):
+        workers.run_chunks(work, 8, 1)
+    assert threading.get_ident() not in {x[0] for x in seen}
+    assert {x[1:] for x in seen} == {(True, True, "float32")}
     with jax.enable_x64():
-        result = jem.empowerment_map(pusher(), [[0, 0, 1e9], [0, 0, 0]], 1, tol=1e-6)
+        result = jem.empowerment_map(pusher(), [[0, 0, 1e9], [0, 0, 0]] * 100, 1, tol=1e-6)
     assert result.value.dtype == np.float64
-    assert result.value[0] == pytest.approx(result.value[1], abs=1e-6)
+    assert np.ptp(result.value) <= 1e-6
 
 
 def test_bad_states_are_counted_in_one_warning():
@@ -170,11 +182,11 @@ def test_format_version_1_opens():
 
 def test_a_failed_write_leaves_the_old_file(small_map, tmp_path, monkeypatch):
     def full_disk(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(28, "No space left on device")
 
     (tmp_path / "map.nc").write_text("old")
     monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"cannot write .*map.nc: No space"):
         small_map.save(tmp_path / "map.nc")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
@@ -186,6 +198,21 @@ def test_foreign_files_are_refused(small_map, tmp_path):
         jem.load_map(path)
     small_map.to_xarray().assign_attrs(format_version=99).to_netcdf(path, engine="h5netcdf")
     with pytest.raises(ValueError, match=r"version 99.*upgrade"):
+        jem.load_map(path)
+
+
+def test_a_damaged_file_is_named(small_map, tmp_path):
+    small_map.save(path := tmp_path / "map.nc")
+    whole, refused = path.read_bytes(), 0
+    for start in [x.start() + 6 for x in re.finditer(b"OHDR", whole)]:  # HDF5's object headers
+        path.write_bytes(whole[:start] + bytes(40) + whole[start + 40 :])
+        try:
+            jem.load_map(path)
+        except ValueError as error:
+            refused += "map.nc" in str(error)
+    assert refused > 3
+    small_map.to_xarray().drop_vars("phase").assign_attrs(grid='["no"]').to_netcdf(path)
+    with pytest.raises(ValueError, match=r"map\.nc is damaged"):
         jem.load_map(path)
 
 
@@ -211,6 +238,8 @@ def test_plot_has_units_and_keeps_text_as_text(small_map):
             lambda: jem.empowerment_map(jem.systems.pendulum(), jem.Grid(angle=0, speed=0)),
             "at least one axis",
         ),
+        (lambda: jem.Grid(uncertainty=(0, 1, 2)), "needs a name"),
+        (lambda: pusher(names=("x", "y", "x")), "names must all differ"),
         (lambda: jem.Grid(value=(0, 1, 2)), "needs a name"),
         (lambda: jem.Grid(x=(0, 1, 10**6), y=(0, 1, 10**6)), "1,000,000,000,000 states"),
         (lambda: jem.Grid.of(pusher(), y=0), "no dimension 'y'; it has phase, boost, x"),

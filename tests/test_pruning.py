@@ -90,4 +90,4 @@ def test_a_prefix_that_diverges_is_kept_and_reported():
 
 def test_equal_means_with_unequal_noise_are_not_repeats():
     model = jem.Simulator(lambda x, u: u * x, [0.1, 4.0], sensor_std=0.1, process_std=0.3)
-    assert jem.quantities.outcomes.outcomes(model, jnp.zeros(1), 4, 2)[1].pruned.radius > 0.01
+    assert jem.quantities.pruning.expand(model, jnp.zeros(1), 4, 2, True)[2] > 0.01

@@ -1,7 +1,6 @@
 import itertools
 import math
 
-import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import reference
 import jempower as jem
 from jempower.quantities import tree
 
-TURN = 2 * math.pi
+TURN, SMALL = 2 * math.pi, jem.Plan(lattice=(96,))
 
 
 def drift(state, action):
@@ -46,16 +45,14 @@ def test_tree_matches_a_loop_and_simulates_each_prefix_once():
         return jnp.sin(state) + action
 
     actions = np.array([[0.0, 1.0], [0.5, -1.0], [2.0, 0.0]])
-    leaves = tree.expand(
-        jem.Simulator(step, actions, sensor_std=1, hold=2), jnp.ones(2), 3
-    ).leaves.state
+    leaves = tree.expand(jem.Simulator(step, actions, sensor_std=1, hold=2), jnp.ones(2), 3).state
     for leaf, sequence in zip(np.asarray(leaves), tree.sequences(3, 3), strict=True):
         state = np.ones(2)
         for action in actions[sequence.repeat(2)]:
             state = np.sin(state) + action
         assert leaf == pytest.approx(state, abs=1e-5)
     jax.effects_barrier()
-    assert len(calls) == 2 * (3 + 9 + 27 + 3 * 6)  # Six more paths measure the rounding.
+    assert len(calls) == 2 * (3 + 9 + 27)
 
 
 @pytest.mark.parametrize("std", [0.1, 0.7, 2.0, 50.0])
@@ -113,19 +110,20 @@ def test_divergence_gives_nan_and_a_status_unless_it_is_terminal():
     assert jem.empowerment(guarded, [0.5], horizon=1).value == pytest.approx(math.log(2))
 
 
-def test_chaos_that_amplifies_rounding_shows_in_the_error():
+def test_chaos_is_redone_in_float64_and_beyond_that_is_reported():
     def logistic(state, action):
         return (3.95 + action) * state * (1 - state)
 
     model = jem.Simulator(logistic, [-0.01, 0, 0.01], sensor_std=0.02, hold=20)
-    states = np.linspace(0.1, 0.4, 20)[:, None]
-    with pytest.warns(jem.AccuracyWarning, match="float64"):
-        single = jem.empowerment_map(model, states, 2)
-    with jax.enable_x64():
-        double = jem.empowerment_map(model, states, 2)
-    assert abs(single.value - double.value).max() > 0.05
-    assert (single.status == jem.Status.PRECISION_LIMIT).all()
-    assert np.median(single.error) > np.median(abs(single.value - double.value))
+    states = np.linspace(0.1, 0.4, 6)[:, None]
+    result = jem.empowerment_map(model, states, 2)
+    ends = np.broadcast_to(states, (6, 9))
+    for action in model.actions[tree.sequences(3, 2).repeat(20, 1).T]:
+        ends = logistic(ends, action)
+    exact = [reference.gaussian_capacity(x[:, None], [[0.02**2]]) for x in ends]
+    assert (abs(result.value - exact) <= result.error).all()
+    with pytest.warns(jem.AccuracyWarning, match="chaotic"):
+        assert not jem.empowerment_map(model.replace(hold=60), states, 2).converged.any()
 
 
 def test_a_state_on_a_threshold_is_not_mistaken_for_chaos():
@@ -143,11 +141,12 @@ def test_a_state_on_a_threshold_is_not_mistaken_for_chaos():
         ({"actions": [-1e-4, 0, 1e-4], "sensor_std": 1, "hold": 10_000}, [100.0]),
     ],
 )
-def test_rounding_that_a_sensor_hides_or_that_piles_up_is_reported(options, state):
-    with pytest.warns(jem.AccuracyWarning, match="float64"):
-        result = jem.empowerment(line(**options), state, 2)
+def test_rounding_that_a_sensor_hides_or_that_piles_up_is_measured(options, state):
+    result = jax.jit(lambda x: jem.empowerment(line(**options), x, 2, plan=SMALL))(np.array(state))
+    assert result.status == jem.Status.PRECISION_LIMIT
     expected = reference.gaussian_capacity(np.arange(5.0)[:, None], [[1]])
     assert 1e-3 < abs(result.value - expected) <= result.error
+    assert close_to(jem.empowerment(line(**options), state, 2), np.arange(5.0), 1)
 
 
 def test_a_new_model_sees_what_its_step_function_reads_now():
@@ -202,17 +201,17 @@ def test_gradients_in_params_noise_and_closures():
 
 
 @pytest.mark.parametrize(("actions", "horizon"), [(2, 2), (3, 5), (70, 2)])
-def test_a_tree_grown_in_groups_is_the_same_tree(actions, horizon):
+def test_a_tree_of_any_size_ends_where_its_sequences_do(actions, horizon):
+    pushes = np.linspace(-1, 1, actions)
     model = jem.Simulator(
-        lambda s, a: jnp.sin(2 * s[::-1]) + a,
-        np.linspace(-1, 1, actions),
-        sensor_std=0.1,
-        terminal=lambda s: s[0] > 1.5,
+        lambda s, a: jnp.sin(2 * s[::-1]) + a, pushes, sensor_std=0.1, terminal=lambda s: s[0] > 1.5
     )
-    state = jnp.array([0.3, -0.2])
-    expected = tree.expand(model, state, horizon)
-    found = tree.Grower(model, state, 1).in_groups(horizon)
-    chex.assert_trees_all_close(found, expected, atol=1e-5)
+    found, ends, failed = tree.expand(model, jnp.array([0.3, -0.2]), horizon), [[0.3, -0.2]], False
+    for push in pushes[tree.sequences(actions, horizon).T]:
+        ends = np.sin(2 * np.array(ends)[:, ::-1]) + push[:, None]
+        failed |= ends[:, 0] > 1.5
+    assert (found.failed == failed).all()
+    assert found.state[~failed] == pytest.approx(ends[~failed], abs=1e-5)
 
 
 def test_a_network_as_the_step_function():
@@ -255,7 +254,7 @@ def test_a_model_keeps_its_own_copy_of_arrays():
         (lambda: jem.empowerment(line(), [np.nan]), r"state\[0\] is nan"),
         (lambda: jem.empowerment(line(), [0], horizon=0), "horizon must be at least 1"),
         (lambda: jem.empowerment(line(), [0], horizon=2.5), "horizon must be an integer"),
-        (lambda: jem.empowerment(line(), [0], horizon=20), "3,486,784,401 .* at most 12, .* hold="),
+        (lambda: jem.empowerment(line(), [0], horizon=20), "3,486,784,401 .* at most 7, .* hold="),
         (lambda: jem.empowerment(line(), [0], horizon=10**9), "about 10"),
         (lambda: jem.empowerment(line([[0, 1]]), [0]), r"shape \(1,\), got shape \(2,\)"),
         (lambda: jem.empowerment(line(terminal=lambda s: s), [0]), "terminal must return one bool"),

@@ -16,8 +16,8 @@ import zarr
 from many_maps import drifter
 
 import jempower as jem
-from jempower.quantities.continuous import ContinuousLookahead
-from jempower.runtime.workers import thread_count
+from jempower.maps.store import Store
+from jempower.runtime.devices import thread_count
 
 HERE = Path(__file__).parent
 LINE = jem.Grid(x=(-3, 3, 40_000))
@@ -29,14 +29,14 @@ def contents(folder):
 
 @pytest.fixture
 def solved(monkeypatch):
-    """A list that gains the number of states in each chunk that is computed."""
-    counts, many = [], ContinuousLookahead.many
+    """A list that gains the number of states in each tile that is computed."""
+    counts, write = [], Store.write
 
-    def counting(self, states, *options, **more):
-        counts.append(len(states))
-        return many(self, states, *options, **more)
+    def counting(self, tile, found):
+        counts.append(len(found.value))
+        write(self, tile, found)
 
-    monkeypatch.setattr(ContinuousLookahead, "many", counting)
+    monkeypatch.setattr(Store, "write", counting)
     return counts
 
 
@@ -131,6 +131,7 @@ def test_a_lost_or_torn_tile_is_noticed_and_redone(harm, run, unbroken, solved):
         ({"model": drifter(sensor_std=0.9)}, "its sensor_std is 1.0, not 0.9"),
         ({"model": drifter(step=lambda x, u, k: x + k * u * (2.001 + jnp.sin(x)))}, "constants"),
         ({"states": jem.Grid(x=(-3, 3.1, 40_000))}, "grid or states differ"),
+        ({"model": drifter(periods=[9.0])}, "its periods"),
         ({"horizon": 2}, "its horizon is 1, not 2"),
         ({"tol": 0.01}, "its tol is"),
         ({"power": 1.0}, "its power is None"),
@@ -166,24 +167,18 @@ def test_hidden_constants_count(make, tmp_path):
         run(1.001)
 
 
-def test_a_changed_global_reaches_no_other_model_or_store(tmp_path):
-    gain = [1.0]
+def test_a_changed_global_reaches_only_a_new_model_and_its_store(tmp_path):
+    gain, out = [1.0], tmp_path / "a::b.zarr"
 
     def step(x, u):
         return x + gain[0] * u
 
-    def value(model, horizon, **options):
-        return jem.empowerment_map(model, [0.0], horizon, **options).value
-
     old = jem.Simulator(step, [-1.0, 1.0], sensor_std=1.0)
-    value(old, 1, out=tmp_path / "a::b.zarr")
-    value(old, 1)
+    first = jem.empowerment_map(old, [0.0], 1, out=out).value
     gain[0] = 0.1
-    assert value(old, 2) < 0.1
+    assert jem.empowerment_map(old, [0.0], 1, out=out).value == first
     with pytest.raises(ValueError, match="constants or data differ"):
-        value(old, 1, out=tmp_path / "a::b.zarr")
-    gain[0] = 1.0
-    assert value(old.replace(), 2) > 0.5
+        jem.empowerment_map(old.replace(step=step), [0.0], 1, out=out)
 
 
 def test_other_folders_and_files_are_left_alone(tmp_path):
@@ -223,3 +218,28 @@ def test_format_version_1_opens():
     assert result.grid.axes["speed"].tolist() == [-10, 0, 10]
     assert result.value[1, 1] == pytest.approx(3.67466, abs=1e-3)
     assert result.converged.all()
+
+
+def test_an_unfinished_store_of_the_last_release_goes_on_unless_its_values_differ(tmp_path):
+    path, grid = tmp_path / "run.zarr", jem.Grid(x=(-3, 3, 600))
+    shutil.copytree(HERE / "data" / "unfinished-0.2.0.zarr", path)
+    other = drifter(step=lambda x, u, k: x + k * u * (2 + jnp.cos(x)))
+    with pytest.raises(ValueError, match=r"another map: state \d+ has"):
+        jem.empowerment_map(other, grid, 1, out=path)
+    before = xr.load_dataset(path, engine="zarr").value.values
+    result, kept = jem.empowerment_map(drifter(), grid, 1, out=path), np.isfinite(before)
+    assert 0 < kept.sum() < 600
+    assert (result.value[kept] == before[kept]).all()
+    assert result.value == pytest.approx(jem.empowerment_map(drifter(), grid, 1).value, abs=1e-3)
+
+
+def test_two_runs_that_create_one_store(tmp_path, monkeypatch):
+    path, flush = tmp_path / "run.zarr", jem.storage.flush
+
+    def overtaken(file):
+        (path / "value").mkdir(parents=True, exist_ok=True)
+        flush(file)
+
+    monkeypatch.setattr(jem.storage, "flush", overtaken)
+    with pytest.raises(FileExistsError, match=r"another run has just created .*run\.zarr"):
+        jem.empowerment_map(drifter(), LINE, 1, out=path)

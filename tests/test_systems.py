@@ -34,7 +34,7 @@ def exact(model, state, horizon):
     with jax.enable_x64():
         expanded = jax.jit(tree.expand, static_argnums=2)(model, np.array(state, float), horizon)
     noise = model.sensor_std**2 * np.eye(len(state))
-    return reference.gaussian_capacity(expanded.leaves.state, noise, model.periods)
+    return reference.gaussian_capacity(expanded.state, noise, model.periods)
 
 
 @pytest.mark.parametrize(("std", "column"), [(0.1, 2), (0.3, 3)])

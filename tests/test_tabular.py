@@ -10,6 +10,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from problems import random_world
+from scipy import sparse
 
 import jempower as jem
 from jempower import TabularMDP
@@ -212,3 +213,13 @@ def explosive():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_sparse_tables_and_channels():
+    dense = jem.systems.grid_world("..#\n...", slip=0.2).to_dense()
+    model = TabularMDP([sparse.coo_matrix(x) for x in dense.swapaxes(0, 1)])
+    assert model.to_dense() == pytest.approx(dense)
+    channel = sparse.csr_array(([1, 0.5, 0.5], ([0, 1, 1], [5, 5, 10**9])), shape=(2, 10**9 + 1))
+    assert jem.capacity(channel).value == pytest.approx(np.log(1.25), abs=1e-5)
+    with pytest.raises(TypeError, match="one matrix for each action"):
+        TabularMDP(channel)

@@ -1,5 +1,6 @@
 """Channels given as a table of probabilities."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status
+from jempower.base import AnyArray, Result, Status, invalidate
 from jempower.channels import solver
-from jempower.channels.envelope import with_gradient
 from jempower.numerics.arithmetic import safe_log, tree_sum
+from jempower.numerics.envelope import with_gradient
 from jempower.numerics.xla import column_sums, dot
+from jempower.runtime import kernels
 from jempower.shortfalls import shortfalls, warn_once
 
 DEFAULT_TOL = 1e-5
@@ -48,7 +50,7 @@ class Table(NamedTuple):
         log_ratios = safe_log(mixture / tree_sum(mixture) / self.mean_row)
         return self.from_mean - tree_sum(self.rows * log_ratios)
 
-    def guide(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+    def surrogate(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         """The divergences less a constant for each row, faster and with more rounding."""
         return -dot(self.rows, safe_log(dot(weights, self.rows) / self.mean_row))
 
@@ -66,23 +68,32 @@ def solve_table(
     """The capacity of a table, in which rows of zeros are padding. Pure and differentiable."""
     fixed, guess, tol = lax.stop_gradient((rows, guess, tol))
     table, active = Table.of(fixed), fixed.any(1)
-    start = active.astype(rows.dtype) if guess is None else solver.warm_start(table, guess, active)
+    start = active.astype(rows.dtype) if guess is None else solver.blended(table, guess, active)
     bounds = solver.blahut_arimoto(
-        table, start, gap=tol, guide=table.guide, max_iterations=max_iterations
+        table, start, gap=tol, surrogate=table.surrogate, max_iterations=max_iterations
     )
     return with_gradient(solver.conclude(bounds, tol), jax.grad(_information), rows)
 
 
-@jax.jit
+@kernels.kernel
 def _checked_capacity(rows: Array, tol: Array, guess: Array | None, limit: Array) -> Result:
     valid = checks.are_distributions(rows).all() & (tol > 0)
     if guess is not None:
         valid &= checks.are_distributions(guess)
     result = solve_table(jnp.where(valid, rows, 1), tol, guess, limit)
-    return solver.invalidate(result, ~valid, Status.INVALID_INPUT)
+    return invalidate(result, ~valid, Status.INVALID_INPUT)
 
 
 def as_channel(channel: Any) -> AnyArray:
+    if hasattr(channel, "toarray"):  # scipy.sparse, of which only the columns in use matter
+        if channel.ndim == 2 and channel.nnz:
+            channel = channel.tocsr()
+            used, columns = np.unique(channel.indices, return_inverse=True)
+            shape = channel.shape[0], len(used)
+            channel = type(channel)((channel.data, columns, channel.indptr), shape=shape)
+        way_out = "merge equal rows or outcomes"
+        checks.require_room(math.prod(channel.shape), "the channel's rows", way_out, 2**30)
+        channel = channel.toarray()
     rows = checks.as_array(channel, "channel")
     if rows.ndim != 2 or not rows.size:
         raise ValueError(f"channel must have shape [action, outcome], got shape {rows.shape}")
@@ -118,7 +129,7 @@ def capacity(
     Works under jit, vmap and grad. There, a bad channel gives NaN and a status, not an error.
 
     Args:
-        channel: p(outcome | action), of shape [action, outcome].
+        channel: p(outcome | action), of shape [action, outcome], dense or `scipy.sparse`.
         tol: The error asked for; 1e-5 by default. float32 reaches a few times 1e-6, and
             float64 1e-10.
         start: A distribution over actions to start from, such as a similar channel's.

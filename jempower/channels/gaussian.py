@@ -3,20 +3,23 @@
 import dataclasses
 from typing import Any, Literal
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status
+from jempower.base import AnyArray, Result, Status, invalidate
 from jempower.channels import mixture as mixtures
-from jempower.channels import monte_carlo, planned, plans, solver, traced
+from jempower.channels import monte_carlo, plans
 from jempower.channels.mixture import Mixture
+from jempower.channels.planned import GaussianChannel
 from jempower.channels.plans import Plan
-from jempower.channels.problem import Problem
+from jempower.channels.problem import Context, Problem
 from jempower.numerics.linalg import invert_triangular
 from jempower.numerics.xla import dot
+from jempower.runtime import kernels
+from jempower.runtime.executor import Executor
 from jempower.shortfalls import shortfalls, warn_once
 
 # Gaussians this many deviations apart overlap by under 1e-14.
@@ -71,7 +74,6 @@ def _condition(means: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.n
     return means / size, factors / size
 
 
-@jax.jit
 def _mixture(means: Array, factors: Array | None, count: Array) -> tuple[Mixture, Array]:
     """The mixture of the first `count` rows, and whether they are valid. If not, a stand-in."""
     active, dims = jnp.arange(len(means)) < count, means.shape[1]
@@ -87,9 +89,24 @@ def _mixture(means: Array, factors: Array | None, count: Array) -> tuple[Mixture
     return mixtures.with_own_noise(means, factors, active), valid
 
 
-@jax.jit
-def _as_batch(mixture: Mixture, tol: Array) -> Problem:
-    return jax.tree.map(lambda x: x[None], Problem.of(mixture, tol, tidy=True))
+class Capacity(GaussianChannel):
+    """Its state is the arguments of `_mixture`, and it has no model."""
+
+    plan: Plan | None = eqx.field(static=True)
+
+    def sizes(self) -> tuple[int, int]:
+        return 1, 1
+
+    def prepare(self, model: None, state: tuple, key: Array) -> Problem:
+        mixture, valid = _mixture(*state)
+        return Problem.of(mixture, Context(fault=~valid * Status.INVALID_INPUT), merge=True)
+
+
+@kernels.kernel
+def _monte_carlo(state: tuple, key: Array, tol: Array, *, samples: int) -> Result:
+    mixture, valid = _mixture(*state)
+    result = monte_carlo.solve(mixture, key, tol, samples)
+    return invalidate(result, ~(valid & (tol > 0)), Status.INVALID_INPUT)
 
 
 def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:
@@ -104,16 +121,13 @@ def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:
         )
 
 
-def _sampled(mixture: Mixture, key: Array | None, tol: ArrayLike | None, samples: int) -> Result:
+def _sampled(state: tuple, key: Array | None, tol: ArrayLike | None, samples: int) -> Result:
     if key is None:
         raise ValueError("method='monte_carlo' needs a key, such as key=jax.random.key(0)")
-    entries = mixture.rows**2 * checks.whole_number(samples, "samples", 2)
-    if entries > 4 * plans.MAX_ENTRIES:
-        raise checks.TooLargeError(
-            f"the Monte Carlo method would hold {entries:.2g} densities, and the limit is "
-            f"{4 * plans.MAX_ENTRIES:.2g}; use fewer samples, or the default method"
-        )
-    return monte_carlo.solve(mixture, key, checks.tolerance(tol, 1e30), samples)
+    entries = len(state[0]) ** 2 * checks.whole_number(samples, "samples", 2)
+    way_out = "use fewer samples, or the default method"
+    checks.require_room(entries, "the samples' densities", way_out, 4 * checks.MAX_ENTRIES)
+    return _monte_carlo(state, key, checks.tolerance(tol, 1e30), samples=samples)
 
 
 def gaussian_mixture_capacity(
@@ -164,25 +178,19 @@ def gaussian_mixture_capacity(
                 means, factors = means[rows], None if factors is None else factors[rows]
         elif factors.ndim == 3 and (factors == factors[0]).all():
             factors = factors[0]
-    mixture, valid = _mixture(means, factors, count)
-
-    aim = checks.tolerance(tol, plans.default_tol(mixture.dims))
+    state = means, factors, np.int32(count)
     if method == "monte_carlo":
-        result = _sampled(mixture, key, tol, samples)
-    elif checks.is_traced(mixture, aim):
-        result = traced.solve(mixture, aim, plan)
+        result = _sampled(state, key, tol, samples)
     else:
-        batch = planned.solve(_as_batch(mixture, aim), np.arange(1), aim, plan, mixture.rows)
-        result = jax.tree.map(lambda x: np.asarray(x)[0], batch)
+        tol = plans.default_tol(means.shape[1]) if tol is None else tol
+        result = Executor(Capacity(plan), None, state, tol).one(state)
+    if not checks.is_traced(result):
         if result.status == Status.TOO_LARGE:
             raise checks.TooLargeError(
-                f"{count:,} distinct Gaussians in {mixture.dims} dimensions are too many to "
+                f"{count:,} distinct Gaussians in {means.shape[1]} dimensions are too many to "
                 f"compare in memory (about {plans.MOST_POOLED_ROWS:,} fit); use fewer"
             )
-    result = dataclasses.replace(result, distribution=result.distribution[:count])
-    if checks.is_traced(result):
-        return solver.invalidate(result, ~(valid & (aim > 0)), Status.INVALID_INPUT)
-    if not valid:
-        raise ValueError("the covariances' scales differ by more than floating point can hold")
-    warn_once(shortfalls(result))
-    return result
+        if result.status == Status.INVALID_INPUT:
+            raise ValueError("the covariances' scales differ by more than floating point can hold")
+        warn_once(shortfalls(result))
+    return dataclasses.replace(result, distribution=result.distribution[:count])

@@ -8,7 +8,7 @@ error: the mean of the two is the value, and their difference measures the error
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +19,13 @@ from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.xla import at_least, column_sums, dot, stored
+from jempower.numerics.xla import at_least, column_sums, dot, is_inlined, stored
 
 # With points this many deviations apart, the error estimates below stop being reliable.
 COARSEST = 2.0
 # Ending an axis r deviations out loses at most this times exp(-r^2 / 2), as measured on rows of
 # evenly spaced Gaussians.
-TAIL_ERROR = 0.07
+TAIL_ERROR, TAILS = 0.07, 4.0
 
 
 def spacing(tol: np.ndarray) -> np.ndarray:
@@ -46,13 +46,17 @@ class Separable(NamedTuple):
     """A channel whose row a is the outer product of `first[:, a]` and `rest[:, a]`."""
 
     first: Float[Array, "x action"]
+    first_transposed: Float[Array, "action x"]
     rest: Float[Array, "y action"]
-    rest_transposed: Float[Array, "action y"]
     entropies: Float[Array, " action"]
 
+    @property
+    def inlined(self) -> bool:
+        return len(self.rest) <= 32 and is_inlined(*self.rest.shape, len(self.first))
+
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        log_mixture = safe_log(dot(self.first, self.rest_transposed * weights[:, None]))
-        expected = dot(_transpose(log_mixture), self.first) * self.rest
+        log_mixture = safe_log(dot(self.rest * weights, self.first_transposed))
+        expected = dot(log_mixture, self.first) * self.rest
         return -self.entropies - column_sums(expected)
 
 
@@ -63,35 +67,37 @@ class Dense(NamedTuple):
     scales: Float[Array, " action"]
     entropies: Float[Array, " action"]
 
+    @property
+    def inlined(self) -> bool:
+        return len(self.scales) <= 128
+
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         log_mixture = safe_log(dot(weights * self.scales, self.densities))
         return -self.entropies - self.scales * dot(self.densities, log_mixture)
 
 
-def _transpose(x: Array) -> Array:
-    # Left to itself, XLA folds this into the next product, which a CPU then runs ten times slower.
-    return lax.optimization_barrier(x.T)
+def half_lengths(mixture: Mixture) -> Float[Array, "2 dim"]:
+    """Of the boxes about 0 that hold the means, and `TAILS` deviations about each."""
+    if mixture.factors is None:
+        return lax.stop_gradient(jnp.abs(mixture.means).max(1)) + np.array([[0], [TAILS]])
+    boxes = (own_noise.extent(mixture.means, mixture.factors, x) for x in (0, TAILS))
+    return jnp.stack([jnp.maximum(high, -low) for high, low in boxes])
 
 
 class Cover(NamedTuple):
     """The box about 0 that a lattice must fill, in deviations of the noise."""
 
-    lengths: Float[Array, " dim"]
-    error: Float[Array, ""]  # from what lies outside it
+    lengths: Float[Array, "*batch dim"]
+    error: Float[Array, "*batch"]  # from the tails outside it
 
     @classmethod
-    def of(cls, mixture: Mixture, tol: Array) -> "Cover":
+    def of(cls, halves: Any, turns: Any, tol: Any, xp: Any = jnp) -> "Cover":
+        """From `half_lengths` and `Mixture.turns`."""
         # Far enough beyond the outermost means that the tails cost a tenth of tol.
-        reach = jnp.sqrt(2 * jnp.log(jnp.maximum(10 * TAIL_ERROR * mixture.dims / tol, 20.0)))
-        periods = jnp.stack([0 * reach if p is None else p for p in mixture.periods])
-        if mixture.factors is None:
-            halves = lax.stop_gradient(jnp.abs(mixture.means).max(1)) + reach
-        else:
-            high, low = own_noise.extent(mixture.means, mixture.factors, reach)
-            halves = jnp.maximum(high, -low)
-        lengths = jnp.where(periods > 0, periods, 2 * halves)
-        tails = TAIL_ERROR * jnp.exp(-0.5 * reach**2) * (periods == 0).sum()
-        return cls(lengths, tails + mixture.image_error())
+        margin = xp.sqrt(2 * xp.log(xp.maximum(10 * TAIL_ERROR * turns.shape[-1] / tol, 20.0)))
+        inner, outer = halves[..., 0, :], halves[..., 1, :]
+        lengths = xp.where(turns > 0, turns, 2 * (inner + (outer - inner) * (margin / TAILS)))
+        return cls(lengths, TAIL_ERROR * xp.exp(-0.5 * margin**2) * (turns == 0).sum(-1))
 
 
 class Lattice(NamedTuple):
@@ -101,7 +107,7 @@ class Lattice(NamedTuple):
     shape: tuple[int, ...]
     steps: Float[Array, " dim"]
     blind_error: Float[Array, ""]  # what both lattices miss
-    likely_error: Float[Array, ""]  # of one lattice, once the solver has chased it
+    likely_error: Float[Array, ""]  # of one lattice, once the solver has fitted its weights to it
     # Square roots of the densities along each axis. Midway between two points, a Gaussian is their
     # geometric mean times a constant, so both lattices come from this one set of exponentials.
     roots: tuple[Float[Array, "point action"], ...] = ()
@@ -116,7 +122,7 @@ class Lattice(NamedTuple):
         errors = _alias_error(lax.rsqrt((np.array(waves) ** 2 / steps**2).sum(1)))
         shares = np.repeat([[0, 1, 0.5], [0.07, 0, 0]], [dims, dims, len(waves) - 2 * dims], axis=1)
         blind, likely = (shares * errors).sum(1)
-        lattice = cls(mixture, shape, steps, cover.error + blind, likely)
+        lattice = cls(mixture, shape, steps, cover.error + mixture.image_error() + blind, likely)
         if mixture.images or not mixture.shared:
             return lattice
         roots = [
@@ -178,15 +184,17 @@ class Lattice(NamedTuple):
         rest = 1 / functools.reduce(jnp.multiply, totals)[None]
         for factor in others:
             rest = (rest[:, None] * factor).reshape(-1, self.mixture.rows)
-        return Separable(first, rest, _transpose(rest), functools.reduce(jnp.add, entropies))
+        return Separable(first, stored(first.T), rest, functools.reduce(jnp.add, entropies))
 
-    def refine(self, channel: Separable | Dense, bounds: Bounds) -> tuple[Bounds, Array]:
+    def refine(
+        self, channel: Separable | Dense, bounds: Bounds, tol: Array
+    ) -> tuple[Bounds, Array]:
         """Bounds corrected by the second lattice, and the integration error left in them."""
         weights = bounds.distribution
         aliasing = (self.channel(second=True).divergences(weights) - bounds.divergences) / 2
         correction = dot(weights, aliasing)
-        # The solver has chased this lattice's own error, so it is a little off the true optimum.
-        chased = 0.3 * dot(weights, jnp.abs(aliasing - correction))
-        error = chased + self.blind_error
+        # The weights are fitted to this lattice's own error, so they are a little off the best.
+        misfit = 0.3 * dot(weights, jnp.abs(aliasing - correction))
+        error = misfit + self.blind_error
         moved = bounds._replace(lower=bounds.lower + correction, upper=bounds.upper + correction)
         return moved, error

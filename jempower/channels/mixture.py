@@ -16,6 +16,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jempower.channels import own_noise
 from jempower.numerics.angles import wrap
 from jempower.numerics.linalg import (
+    UNROLLED_DIMS,
+    in_span,
     invert_triangular,
     principal_rotation,
     product,
@@ -74,8 +76,19 @@ class Mixture(eqx.Module):
         return self.dims <= (MAX_LATTICE_DIMS if self.shared else MAX_DENSE_LATTICE_DIMS)
 
     @property
+    def suits_common(self) -> bool:
+        return self.shared and self.dims > 2
+
+    @property
     def suits_neighbours(self) -> bool:
         return self.shared and not self.images
+
+    @property
+    def turns(self) -> Float[Array, " dim"]:
+        """The periods, with 0 for none."""
+        if all(period is None for period in self.periods):
+            return jnp.zeros(self.dims)
+        return jnp.stack([0 * self.roundoff if p is None else p for p in self.periods])
 
     def take(self, rows: Array) -> "Mixture":
         """These rows. An index past the end gives an inactive copy of the last."""
@@ -84,6 +97,19 @@ class Mixture(eqx.Module):
             means=self.means.take(rows, 1, mode="clip"),
             factors=None if self.factors is None else self.factors.take(rows, 0, mode="clip"),
             active=self.active.take(rows, mode="clip") & (rows < self.rows),
+        )
+
+    def padded(self, rows: int) -> "Mixture":
+        """With inactive rows added, up to this many."""
+        more = 0, rows - self.rows
+        factors = self.factors
+        return dataclasses.replace(
+            self,
+            means=jnp.pad(self.means, [(0, 0), more]),
+            factors=None
+            if factors is None
+            else factors[np.minimum(np.arange(rows), self.rows - 1)],
+            active=jnp.pad(self.active, more),
         )
 
     def along(self, axis: int, offsets: Array) -> Array:
@@ -109,6 +135,12 @@ class Mixture(eqx.Module):
 
     def separations(self) -> Float[Array, "action action"]:
         """Squared distances in deviations: the sums of both Kullback-Leibler divergences."""
+        if self.shared and self.dims > UNROLLED_DIMS:
+
+            def add(total: Array, axis: tuple[Array, Array]) -> tuple[Array, None]:
+                return total + wrap(axis[0][:, None] - axis[0], axis[1]) ** 2, None
+
+            return lax.scan(add, jnp.zeros((self.rows,) * 2), (self.means, self.turns))[0]
         offsets = [self.along(k, x[:, None] - x) for k, x in enumerate(self.means)]
         if self.factors is None:
             return functools.reduce(jnp.add, [x**2 for x in offsets])
@@ -160,6 +192,11 @@ def with_shared_noise(
         None if p is None else jnp.where(p / std[k] - jnp.ptp(x[k]) < CLEARANCE, p / std[k], 0)
         for k, p in enumerate(periods)
     )
+    if len(flat := [k for k, p in enumerate(periods) if p is None]) > MAX_LATTICE_DIMS:
+        # Along a direction in which no two means differ, the outcome is only noise.
+        angles, spanned = [k for k, p in enumerate(periods) if p], in_span(x[np.array(flat)])
+        x = jnp.concatenate([spanned, x[np.array(angles, int)]])
+        closed = (None,) * len(spanned) + tuple(closed[k] for k in angles)
     if 1 < len(x) <= MAX_LATTICE_DIMS:
         for _ in range(min(len(x) - 1, 2)):
             x = to_principal_axes(x, sum(jax.tree.leaves(closed)) == 0)

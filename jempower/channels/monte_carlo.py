@@ -1,6 +1,5 @@
 """Jung and Polani's algorithm: Blahut-Arimoto on samples drawn for each action."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -32,7 +31,6 @@ class Sampled(NamedTuple):
         return self.log_ratios(weights).mean(1)
 
 
-@functools.partial(jax.jit, static_argnames="samples")
 def solve(mixture: Mixture, key: Array, tol: Array, samples: int = SAMPLES) -> Result:
     """The published estimate, which is biased upward: it optimises against its own samples."""
     rows = mixture.rows

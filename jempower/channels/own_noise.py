@@ -29,10 +29,10 @@ def least_deviation(factors: Factors) -> Float[Array, " action"]:
     return 2 * a * c / (jnp.hypot(a + c, b) + jnp.hypot(a - c, b))
 
 
-def extent(means: Float[Array, "dim action"], factors: Factors, reach: ArrayLike) -> tuple:
-    """The upper and lower corners of the box that holds `reach` deviations about every mean."""
-    means, margins = lax.stop_gradient((means, reach * jnp.linalg.norm(factors, axis=2).T))
-    return (means + margins).max(1), (means - margins).min(1)
+def extent(means: Float[Array, "dim action"], factors: Factors, margin: ArrayLike) -> tuple:
+    """The upper and lower corners of the box that holds `margin` deviations about every mean."""
+    means, widths = lax.stop_gradient((means, margin * jnp.linalg.norm(factors, axis=2).T))
+    return (means + widths).max(1), (means - widths).min(1)
 
 
 def triangular(factors: Factors, first: Array, second: Array) -> Factors:

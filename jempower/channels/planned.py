@@ -1,121 +1,182 @@
-"""Batches of concrete Gaussian channels: the host picks a plan for each, and redoes the misses."""
+"""Gaussian channels as quantities: which plans to compile, and which one each state gets."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+import math
 from typing import Any
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from jempower.base import Result, Status
-from jempower.channels import neighbours, plans, solver
-from jempower.channels.mixture import Mixture
-from jempower.channels.plans import Plan
-from jempower.channels.problem import Attempt, Hint, Problem, attempt, conclude
+from jempower import checks
+from jempower.base import Result
+from jempower.channels import neighbours, plans
+from jempower.channels import problem as problems
+from jempower.channels.lattice import Cover
+from jempower.channels.plans import Needs, Plan
+from jempower.channels.problem import Problem
+from jempower.numerics import envelope
 from jempower.numerics.xla import stored
 from jempower.runtime import batching
+from jempower.runtime.executor import Planned
 
-MAX_ROUNDS = 10
-
-
-def attempt_members(
-    problems: Problem,
-    wanted: Array,
-    tol: Array,
-    thorough: Array,
-    plan: Plan,
-    kept: int,
-    spread: batching.Spread,
-) -> Attempt:
-    def kernel(problem: Problem, hint: Hint | None) -> tuple[Attempt, Hint | None]:
-        found, hint = attempt(problem, hint, tol=tol, plan=plan, thorough=thorough)
-        return found._replace(distribution=found.distribution[:kept]), hint
-
-    # Neighbouring states have similar channels, but only while their rows stay in place.
-    rows = problems.mixture.rows
-    in_turn = len(wanted) > 1 and spread.lanes == 1
-    hinted = in_turn and plan.room(rows) == rows and problems.policy is None
-    blank = Hint(*jnp.zeros((3, rows))) if hinted else None
-    return batching.run_on(kernel, problems, wanted, spread, blank)
+# A plan takes about a second to compile. It is worth that if it saves a job this many
+# microseconds, since jobs tend to be repeated or enlarged.
+COMPILING = 8e4
+# Each round after a miss aims this many times lower.
+TIGHTENING = 2.5
+# On a lattice finer than this, in deviations, the gradient no longer aliases.
+GRADIENT_SPACING = 0.8
 
 
-def crowd_members(problems: Problem, wanted: Array, tol: Array, spread: batching.Spread) -> Array:
-    def kernel(mixture: Mixture, _: None) -> tuple[Array, None]:
-        return neighbours.crowding(stored(mixture), tol), None
-
-    return batching.run_on(kernel, problems.mixture, wanted, spread)
+def _crowding(tol: Array, problem: Problem, _: None) -> tuple[Array, None]:
+    return neighbours.crowding(stored(problem.mixture), tol), None
 
 
-@jax.jit  # Apart from the plans' kernels, so that it is compiled once and runs on whole batches.
-@functools.partial(jax.vmap, in_axes=(0, 0, 0, None))
-def _conclude_all(problem: Problem, found: Attempt, solved: Array, tol: Array) -> Result:
-    return solver.invalidate(conclude(problem, found, tol), ~solved, Status.TOO_LARGE)
-
-
-def solve(
-    problems: Problem, places: np.ndarray, tol: np.ndarray, plan: Plan | None, kept: int
-) -> Result:
-    """Solve the problems at these places. The result is as long as the batch.
-
-    Only the first `kept` weights of each distribution are returned.
-    """
-    mixture = problems.mixture
-    (batch, dims, rows), dtype = mixture.means.shape, mixture.means.dtype
-    counts, lengths = np.asarray(problems.distinct), np.asarray(problems.cover.lengths)
-    blanks: Any = (np.zeros((batch, *each), dtype) for each in ((), (), (kept,), ()))
-    attempts = Attempt(*blanks)
-    solved = np.zeros(batch, bool)
-
-    def on(members: np.ndarray, kernel: Callable, entries: int, *more: Any, **static: Any) -> Any:
-        wanted = np.zeros(batch, bool)
-        wanted[members] = True
-        return batching.call(kernel, entries, batch, problems, wanted, tol, *more, **static)
-
-    def run(members: np.ndarray, plan: Plan, thorough: bool) -> None:
-        new = on(members, attempt_members, plan.entries(mixture), thorough, plan=plan, kept=kept)
-        for whole, part in zip(attempts, new, strict=True):
-            whole[members] = part[members]
-        solved[members] = True
-
-    # Until a mixture's crowding is measured it is 0, and the most hopeful plan is chosen.
-    crowds = np.zeros(batch, int)
-
-    def choose(members: np.ndarray) -> np.ndarray:
-        chosen = plans.choose(mixture, *(x[members] for x in (counts, lengths, crowds, aims)))
-        unknown = members[(chosen[:, 2] > 0) & (crowds[members] == 0)]
-        if not len(unknown):
-            return chosen
-        if rows**2 > plans.MAX_ENTRIES:
-            crowds[unknown] = rows
-        else:
-            crowds[unknown] = np.maximum(on(unknown, crowd_members, rows**2)[unknown], 1)
-        return choose(members)
-
-    pending = places
-    if plan is not None:
-        run(pending, plans.checked(plan, mixture), thorough=True)
-        return _conclude_all(problems, attempts, solved, tol)
+def _needs(batch: batching.Batch, members: np.ndarray, tol: float, round_: int) -> Needs:
+    problem: Problem = batch.arrays
+    mixture, places = problem.mixture, batch.places[members]
+    distinct, halves, turns, radius = (
+        None if x is None else np.asarray(x)[places]
+        for x in (problem.distinct, problem.halves, problem.turns, problem.radius)
+    )
     # No plan gets under the rounding, so none is chosen for less.
-    aims = np.full(batch, max(tol, 20 * np.finfo(dtype).eps))
-    last = np.zeros((batch, 3 + dims * mixture.suits_lattice), int)
-    for round_ in range(MAX_ROUNDS):
-        chosen = choose(pending)
-        # A lattice that nearly met tol is solved again thoroughly, which compiles nothing.
-        new = (chosen != last[pending]).any(1) | ((round_ == 1) & (chosen[:, 1] == 0))
-        last[pending] = chosen
-        while new.any():
-            row = chosen[np.argmax(new)]
-            group = new & (chosen == row).all(1)
-            if choice := plans.from_row(*row.tolist()):
-                run(pending[group], choice, thorough=round_ > 0)
-            new &= ~group
-        result = _conclude_all(problems, attempts, solved, tol)
-        pending = pending[np.asarray(result.status)[pending] == Status.PLAN_TOO_SMALL]
-        if not len(pending):
+    aim = max(tol, 20 * np.finfo(mixture.means.dtype).eps) / TIGHTENING**round_
+    lengths = Cover.of(halves, turns, tol, np).lengths
+    return Needs(mixture, aim, distinct, lengths, radius, np.full(len(members), mixture.rows))  # type: ignore[arg-type]
+
+
+def _with_crowds(
+    needs: Needs, batch: batching.Batch, members: np.ndarray, tol: float, round_: int
+) -> Needs:
+    """Measure the crowding where a plan with neighbours might be the cheapest."""
+    if not needs.like.suits_neighbours or needs.like.rows**2 > checks.MAX_ENTRIES:
+        return needs
+    if (hopeful := needs._replace(crowds=0 * needs.crowds).cheapest()[:, 2] > 0).any():
+        found = batch.run(_crowding, np.float64(tol), members[hopeful])
+        # After two misses, what the neighbours neglect may be the cause.
+        needs.crowds[hopeful] = found * 4 ** max(round_ - 1, 0)
+    return needs
+
+
+class GaussianChannel(Planned):
+    """A quantity whose `prepare` gives a `Problem`."""
+
+    plan: eqx.AbstractVar[Plan | None]  # the user's
+
+    solve = staticmethod(problems.solve)  # type: ignore[assignment]
+    cold_start = staticmethod(problems.cold_start)  # type: ignore[assignment]
+
+    def entries(self, problem: Problem, plan: Plan) -> int:
+        return plan.entries(problem.mixture)
+
+    def plans(self, problem: Problem, tol: float) -> tuple[Plan, ...]:
+        if self.plan is not None:
+            return (plans.checked(self.plan, problem.mixture),)
+        return plans.general(problem.mixture, tol)
+
+    def usual(self, problem: Problem, tol: float) -> tuple[Plan, ...]:
+        if self.plan is not None:
+            return self.plans(problem, tol)
+        return plans.usual(problem.mixture, tol)
+
+    def menu(self, batch: batching.Batch, tol: float, total: int) -> tuple[Plan, ...]:
+        usual, members = self.usual(batch.arrays, tol), np.arange(len(batch.places))
+        if self.plan is not None:
+            return usual
+        needs = _needs(batch, members, tol, 0)
+        if usual and total * needs.costs(usual[0]).max() < COMPILING / 2:
+            return usual
+        needs = _with_crowds(needs, batch, members, tol, 0)
+        rows = np.unique(needs.cheapest(), axis=0)
+        pairs = itertools.combinations_with_replacement(rows[:: len(rows) // 12 + 1], 2)
+        joins = [np.maximum(a, b) for a, b in pairs if ((a > 0) == (b > 0)).all()]
+        # A coarse plan is the likelier to serve a later job too.
+        prices = dict.fromkeys(map(plans.from_row, joins), COMPILING)
+        prices |= dict.fromkeys(map(needs.coarse, [*rows, rows.max(0)]), 0.7 * COMPILING)
+        prices |= dict.fromkeys(usual, 0.0)
+        costs = {plan: needs.costs(plan) for plan in prices if plan is not None}
+
+        def cost(menu: tuple[Plan, ...]) -> float:
+            best = np.min([np.full(len(members), 1e13), *map(costs.get, menu)], 0)
+            return total * best.mean() + sum(map(prices.get, menu))  # type: ignore[arg-type]
+
+        menu: tuple[Plan, ...] = ()
+        while costs:  # Add, exchange or drop a plan, for as long as that saves time.
+            kept = [menu, *itertools.combinations(menu, max(len(menu) - 1, 0))]
+            best = min([*kept, *((*x, plan) for x in kept for plan in costs)], key=cost)
+            if best == menu:
+                break
+            menu = best
+        return menu
+
+    def choose(
+        self, batch: batching.Batch, members: np.ndarray, tol: float, menu: tuple, round_: int
+    ) -> tuple[list[Plan], np.ndarray]:
+        if self.plan is not None:
+            return [self.plan], 0 * members
+        needs, found = _needs(batch, members, tol, round_), list(menu)
+
+        def by_menu() -> np.ndarray:
+            return np.argmin([np.full(len(members), 1e300), *map(needs.costs, menu)], 0) - 1
+
+        if (chosen := by_menu()).min() < 0 or any(plan.points for plan in menu):
+            needs = _with_crowds(needs, batch, members, tol, round_)
+            chosen = by_menu()
+        if len(rest := np.flatnonzero(chosen < 0)):
+            rows, numbers = np.unique(needs.cheapest()[rest], axis=0, return_inverse=True)
+            for number, plan in enumerate(map(needs.coarse, rows)):
+                if plan is not None:
+                    chosen[rest[numbers == number]] = len(found)
+                    found.append(plan)
+        return found, chosen
+
+    def condense(self, problem: Problem, weights: np.ndarray) -> np.ndarray:
+        mixture, count = problem.mixture, len(weights)
+        cells = np.floor(mixture.means.T / problems.resolution(mixture.means.dtype) + 0.5) + 0.0
+        if mixture.factors is not None:
+            cells = np.hstack([cells, mixture.factors.reshape(len(cells), -1)])
+        rows = np.flatnonzero(
+            mixture.active[:count] & (np.arange(count) != problem.context.failure)
+        )
+        keys = np.ascontiguousarray(cells[rows]).view(f"V{cells[0].nbytes}").ravel()
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        leaders = np.arange(count)
+        leaders[rows] = rows[firsts[groups]]
+        return np.bincount(leaders, weights, count)
+
+    def with_gradient(self, problem: Problem, result: Result, tol: Array, plans: tuple) -> Result:
+        live = problem.mixture.means, problem.mixture.factors, problem.mixture.periods
+        gradient = functools.partial(_gradient, ladder=plans)
+        return envelope.with_gradient(result, gradient, live, lax.stop_gradient(problem), tol)
+
+
+def _gradient(live: tuple, weights: Array, problem: Problem, tol: Array, ladder: tuple) -> Any:
+    """On the first lattice that, made finer, is fine enough. Failing that, on pooled points."""
+    tol = jnp.minimum(tol / 30, 1e-4)
+    operand, lengths = (
+        (live, weights, problem, tol),
+        Cover.of(problem.halves, problem.turns, tol)[0],
+    )
+    slopes, pending = None, jnp.array(True)
+    for plan in ladder:
+        fine = jnp.array(True)
+        if plan.common:
+            if plan != ladder[-1]:
+                continue
+            plan = dataclasses.replace(plan, common=8 * plan.common)
+        if plan.lattice:
+            # The added points also reach further into the tails.
+            finer = tuple(8 * math.ceil((1.25 * n + 12) / 8) for n in plan.lattice)
+            fine = (lengths <= GRADIENT_SPACING * jnp.array(finer)).all() | (plan == ladder[-1])
+            plan = dataclasses.replace(plan, lattice=finer)
+        kernel = functools.partial(problems.slopes, plan)
+        slopes = batching.only_if(slopes is None or pending & fine, kernel, operand, slopes)
+        pending &= ~fine
+        if plan.points:
             break
-        excess = np.nan_to_num(np.asarray(result.error)[pending] / tol)
-        aims[pending] /= np.where((excess < 1.5) & (round_ == 0), 1, np.clip(excess, 1.2, 30))
-        crowds[pending] *= 1 + 3 * (round_ > 1)  # What the neighbours neglect may be the cause.
-    return result
+    return slopes

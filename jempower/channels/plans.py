@@ -3,26 +3,21 @@
 import dataclasses
 import functools
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jempower import checks
-from jempower.channels import lattice
+from jempower.channels import common, lattice
 from jempower.channels.mixture import MAX_DENSE_LATTICE_DIMS, MAX_LATTICE_DIMS, Mixture
+from jempower.checks import MAX_ENTRIES
 
-# Numbers in a kernel's largest array. A kernel holds about three such arrays.
-MAX_ENTRIES = 2**27
-FEWEST_POINTS = 1024
+FEWEST_POINTS, FEWEST_COMMON = 1024, 256
 ROUGH_TOL = 0.03
 USUAL_LENGTHS = 107, 18  # of the outcomes' cover, in deviations
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
 MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
-# A pooled point costs about as much as this many points of a lattice that factorises, or of one
-# that does not.
-POOLED_COST, POOLED_COST_DENSE = 6, 1.5
-# A neighbour costs about as much as this many rows of the whole pool.
-NEIGHBOUR_COST = 2.5
 # Each size costs a compilation, so they are few. All are multiples of the vector width.
 LONG_AXIS_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, *(2 ** np.arange(8, 26))])
 SHORT_AXIS_SIZES = 2 ** np.arange(3, 26)
@@ -32,7 +27,7 @@ ROW_SIZES = np.array([8, 32] + [m * 2**e for e in range(5, 24) for m in (2, 3)])
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """How to integrate over Gaussian outcomes. Give either `lattice` or `points`.
+    """How to integrate over Gaussian outcomes. Give one of `lattice`, `common` and `points`.
 
     A plan that is too small never gives a silently wrong value: the error grows, and the status
     is `PLAN_TOO_SMALL`.
@@ -40,6 +35,8 @@ class Plan:
     Attributes:
         lattice: Points along each principal axis of the outcomes, longest axis first. For up to
             two dimensions, or four if the noise is shared.
+        common: Quasi-random points about every mean, in each of several sets: a power of two, at
+            least 64. For shared noise, and means within 16 deviations of their centre.
         points: Quasi-random points in all: a power of two, at least 1,024 and 8 for each row.
         neighbours: With `points` and shared noise, compare each outcome with only this many of the
             nearest, itself included. By default, with all.
@@ -47,6 +44,7 @@ class Plan:
     """
 
     lattice: tuple[int, ...] = ()
+    common: int = 0
     points: int = 0
     neighbours: int = 0
     rows: int | None = None
@@ -54,12 +52,14 @@ class Plan:
     def __post_init__(self) -> None:
         shape = tuple(checks.whole_number(n, "each lattice size", 2) for n in self.lattice)
         object.__setattr__(self, "lattice", shape)
-        if bool(shape) == bool(checks.whole_number(self.points, "points", 0)):
-            raise ValueError("a Plan takes either lattice= or points=")
-        if self.points and (self.points < FEWEST_POINTS or self.points.bit_count() != 1):
-            raise ValueError(f"points must be a power of two from 1024 up, got {self.points}")
-        if checks.whole_number(self.neighbours, "neighbours", 0) and shape:
-            raise ValueError("neighbours= goes with points=, not with lattice=")
+        for name, least in ("points", FEWEST_POINTS), ("common", 64):
+            count = checks.whole_number(getattr(self, name), name, 0)
+            if count and (count < least or count.bit_count() != 1):
+                raise ValueError(f"{name} must be a power of two from {least} up, got {count}")
+        if sum(map(bool, (shape, self.common, self.points))) != 1:
+            raise ValueError("a Plan takes one of lattice=, common= and points=")
+        if checks.whole_number(self.neighbours, "neighbours", 0) and not self.points:
+            raise ValueError("neighbours= goes with points= only")
         if self.rows is not None:
             checks.whole_number(self.rows, "rows")
 
@@ -70,8 +70,8 @@ class Plan:
     def entries(self, mixture: Mixture) -> int:
         """The numbers in the largest array."""
         rows = self.room(mixture.rows)
-        if self.points:
-            return max(rows**2, (self.neighbours or rows) * self.points)
+        if not self.lattice:
+            return max(rows**2, (self.neighbours or rows) * (self.points + self.common))
         return int(_lattice_entries(rows, np.array(self.lattice, float), mixture.shared))
 
 
@@ -85,6 +85,8 @@ def checked(plan: Plan, mixture: Mixture) -> Plan:
             f"a lattice needs shared noise in at most {MAX_LATTICE_DIMS} dimensions, or at most "
             f"{MAX_DENSE_LATTICE_DIMS} dimensions otherwise; use Plan(points=...)"
         )
+    if plan.common and not mixture.shared:
+        raise ValueError("common points need shared noise; use Plan(points=...)")
     if plan.lattice and len(plan.lattice) != dims:
         raise ValueError(f"the lattice must have {dims} sizes, got {plan.lattice}")
     if plan.neighbours and not (mixture.suits_neighbours and plan.neighbours <= plan.room(rows)):
@@ -94,11 +96,8 @@ def checked(plan: Plan, mixture: Mixture) -> Plan:
         )
     if 0 < plan.points < (least := POINTS_PER_ROW * plan.room(rows)):
         raise ValueError(f"points must be at least {least} for this many rows, got {plan.points}")
-    if plan.entries(mixture) > MAX_ENTRIES:
-        raise checks.TooLargeError(
-            f"{plan} needs arrays of {plan.entries(mixture):.2g} numbers, and the limit is "
-            f"{MAX_ENTRIES:.2g}; use a smaller plan or fewer action sequences"
-        )
+    way_out = "use a smaller plan or fewer action sequences"
+    checks.require_room(plan.entries(mixture), f"the arrays of {plan}", way_out)
     return plan
 
 
@@ -123,105 +122,158 @@ def _lattice_entries(rows: np.ndarray | int, shape: np.ndarray, shared: bool) ->
     return np.maximum(rows * (shape[..., 0] + rest), shape[..., 0] * rest)
 
 
-def _lattice_shapes(lengths: np.ndarray, aims: np.ndarray) -> np.ndarray:
-    needed = lengths / lattice.spacing(aims)[..., None]
+def _lattice_shapes(needed: np.ndarray) -> np.ndarray:
     short = bucket(needed[..., 1:], SHORT_AXIS_SIZES)
     # Square shapes are rare, so they share the kernels of longer ones.
     long = np.maximum(needed[..., :1], 1.5 * short[..., :1].max(-1, keepdims=True, initial=0))
     return np.concatenate([bucket(long, LONG_AXIS_SIZES), short], -1)
 
 
-def _lattice_for(lengths: tuple[int, ...], tol: float) -> tuple[int, ...]:
-    return tuple(_lattice_shapes(np.array(lengths), np.array(tol)).tolist())
+def _lattice_for(lengths: tuple[int, ...], tol: float, rows: int) -> Plan:
+    shape = _lattice_shapes(np.array(lengths) / lattice.spacing(np.array(tol)))
+    return Plan(lattice=tuple(shape.tolist()), rows=rows)
 
 
-def _points(
-    rows: np.ndarray, dims: int, aims: np.ndarray, limit: float = MAX_ENTRIES
-) -> np.ndarray:
-    """Pooled points that usually meet `aims`, or as many as fit, or 0 if too few fit."""
+def _points(rows: Any, like: Mixture, aim: float, limit: float = MAX_ENTRIES) -> np.ndarray:
+    """Pooled points that usually meet `aim`, or as many as fit, or 0 if too few fit."""
     # The error falls as points^-1/2 at worst. Sobol points do better in few dimensions.
+    dims = like.dims
     at_default, order = {1: (1024, 1.3), 2: (4096, 0.9)}.get(dims, (4096, 0.6))
-    needed = at_default * (rows / 32) ** 0.4 * (default_tol(dims) / aims) ** (1 / order)
+    needed = at_default * (rows / 32) ** 0.4 * (default_tol(dims) / aim) ** (1 / order)
     fewest = np.maximum(FEWEST_POINTS, POINTS_PER_ROW * rows)
-    room = np.floor(np.log2(limit / np.maximum(rows, max(64, 2 * dims**2))))
+    each = max(64, 2 * dims * (1 if like.shared else dims))
+    room = np.floor(np.log2(limit / np.maximum(rows, each)))
     points = 2 ** np.minimum(np.ceil(np.log2(np.maximum(needed, fewest))), np.minimum(room, 40))
     return np.where(points >= fewest, points, 0).astype(int)
 
 
-def choose(
-    like: Mixture, counts: np.ndarray, lengths: np.ndarray, crowds: np.ndarray, aims: np.ndarray
-) -> np.ndarray:
-    """The cheapest bucketed plan for each of several mixtures, as rows for `from_row`.
+def _common(aim: float) -> int:
+    """Common points in a set that usually meet `aim`."""
+    return FEWEST_COMMON * 4 ** max(math.ceil(math.log(4e-3 / aim, 2.5)), -(aim >= ROUGH_TOL))
 
-    Args:
-        like: Gives the dimensions, and whether the noise is shared.
-        counts: Distinct outcomes in each.
-        lengths: [mixture, dim], what a lattice must cover.
-        crowds: The neighbours that its outcomes need.
-        aims: The error to plan each for.
-    """
-    rows, dims, shared = bucket(counts, ROW_SIZES), like.dims, like.shared
-    if suits_lattice := like.suits_lattice:
-        shapes = _lattice_shapes(lengths, aims)
-        sizes = shapes.astype(float)
-        # Past two dimensions, shapes vary so much between states that compiling them is the cost.
-        cost = sizes.prod(1) * (1 + 16 / rows) * (1 if dims <= 2 else 8)
-        fits = _lattice_entries(rows, sizes, shared) <= MAX_ENTRIES
-        if (fits & (cost <= 2 * FEWEST_POINTS)).all():
-            return np.column_stack([rows, 0 * rows, 0 * rows, shapes])
-    near = bucket(crowds, NEIGHBOUR_SIZES)
-    near *= like.suits_neighbours & (crowds <= near) & (NEIGHBOUR_COST * near < rows)
-    points = _points(rows, dims, aims)
-    if not suits_lattice:
-        return np.column_stack([rows, points, near * (points > 0)])
-    pooled = (POOLED_COST if shared else POOLED_COST_DENSE) * points
+
+def _microseconds(like: Mixture, rows: Any, points: Any, near: Any, shared: Any, cells: Any) -> Any:
+    """About how long a state takes on one core, with such sizes."""
+    each = 2e-4 if like.shared else 3e-3
     # Where outcomes are close enough for a lattice, neighbours often need a second, larger try.
-    pooled = np.where(near, near * (3 * NEIGHBOUR_COST * pooled / rows + rows), pooled)
-    # Where memory caps the pooled points, a lattice that fits is the more accurate.
-    capped = points < _points(rows, dims, aims, np.inf)
-    use = ((cost <= pooled) | capped) & fits
-    points *= ~use
-    return np.column_stack([rows, points, near * (points > 0), shapes * use[:, None]])
+    compared = np.where(near, (7.5 if like.suits_lattice else 2.5) * near, rows)
+    return (
+        2.5e-3 * np.minimum(rows, np.where(cells, cells, rows)) * rows * (1 + 0.04 * near)
+        + each * (rows + 16) * cells
+        + (1.2e-3 if like.shared else 4.5e-3) * compared * points
+        + (1.6e-4 * rows + 0.008) * rows * shared
+    )
 
 
-@functools.cache
-def from_row(rows: int, points: int, neighbours: int, *shape: int) -> Plan | None:
-    """The plan that `choose` meant, or None if none fits in memory."""
-    lattice = tuple(filter(None, shape))
-    if not (points or lattice):
+class Needs(NamedTuple):
+    """What several mixtures ask of a plan. Each array has an entry for each mixture."""
+
+    like: Mixture  # gives the dimensions, and whether the noise is shared
+    aim: float  # the error to plan for
+    distinct: np.ndarray
+    lengths: np.ndarray  # that a lattice must cover on each axis
+    radius: np.ndarray | None
+    crowds: np.ndarray  # the neighbours that its outcomes need
+
+    def costs(self, plan: Plan) -> np.ndarray:
+        """The microseconds that the plan takes for each, or infinity where it would not do."""
+        assert plan.rows is not None
+        serves = self.distinct <= plan.rows
+        if plan.lattice:
+            finest = np.array(plan.lattice) * lattice.spacing(np.array(self.aim))
+            serves &= (self.lengths <= finest).all(1)
+        elif plan.common:
+            serves &= (self.radius <= common.RADIUS) & (plan.common >= _common(self.aim))  # type: ignore[operator]
+        else:
+            serves &= plan.points >= _points(bucket(self.distinct, ROW_SIZES), self.like, self.aim)
+            serves &= self.crowds <= (plan.neighbours or self.crowds)
+        sizes = plan.points, plan.neighbours, plan.common, math.prod(plan.lattice or [0])
+        return np.where(serves, _microseconds(self.like, plan.rows, *sizes), np.inf)
+
+    def cheapest(self) -> np.ndarray:
+        """The cheapest bucketed plan for each, as a row for `from_row`."""
+        like, rows = self.like, bucket(self.distinct, ROW_SIZES)
+        options = np.zeros((3, len(rows), 4 + like.dims * like.suits_lattice), int)
+        options[..., 0] = rows
+        points = options[0, :, 1] = _points(rows, like, self.aim)
+        near = bucket(self.crowds, NEIGHBOUR_SIZES)
+        options[0, :, 2] = near * (
+            like.suits_neighbours & (self.crowds <= near) & (2.5 * near < rows)
+        )
+        # Where memory caps the pooled points, another method that fits is the more accurate.
+        capped = points < _points(rows, like, self.aim, np.inf)
+        penalties = np.full((3, len(rows)), np.inf)
+        penalties[0] = np.where(points, np.where(capped, 1e6, 1), np.inf)
+        if self.radius is not None:
+            options[1, :, 3] = count = _common(self.aim)
+            fits = rows * np.maximum(rows, max(count, 1)) <= MAX_ENTRIES
+            fits &= count * like.dims * common.MOST_SETS <= MAX_ENTRIES // 8
+            penalties[1, fits & (self.radius <= common.RADIUS)] = 1
+        cells = np.zeros((3, len(rows)))
+        if like.suits_lattice:
+            options[2, :, 4:] = _lattice_shapes(self.lengths / lattice.spacing(np.array(self.aim)))
+            shapes = options[2, :, 4:].astype(float)
+            # Past two dimensions, shapes vary so much between states that few share a kernel.
+            fits = _lattice_entries(rows, shapes, like.shared) <= MAX_ENTRIES
+            cells[2], penalties[2, fits] = shapes.prod(1), 1 if like.dims <= 2 else 2
+        costs = _microseconds(like, *np.moveaxis(options[..., :4], 2, 0), cells) * penalties
+        best = options[np.argmin(costs, 0), np.arange(len(rows))]
+        return best * np.isfinite(costs.min(0))[:, None]
+
+    def coarse(self, row: np.ndarray) -> Plan | None:
+        """The row's plan with its sizes rounded far up, if that is still cheap."""
+        if (plan := from_row(row)) is None:
+            return None
+        least = [32, 8, 8, 8][: len(plan.lattice)] if self.like.dims > 2 else [128, 32]
+        shape = [
+            max(2 ** (n - 1).bit_length(), m) for n, m in zip(plan.lattice, least, strict=False)
+        ]
+        rows = self.like.rows if self.like.rows <= 128 else plan.rows
+        larger = dataclasses.replace(plan, lattice=tuple(shape), rows=rows)
+        cheap = larger.entries(self.like) <= 2**22 and plan.points >= POINTS_PER_ROW * rows * bool(
+            plan.points
+        )  # type: ignore[operator]
+        return larger if cheap else plan if plan.entries(self.like) <= MAX_ENTRIES else None
+
+
+def from_row(row: np.ndarray) -> Plan | None:
+    """The plan that a row of `Needs.cheapest` means, or None if it means none."""
+    rows, points, near, shared, *shape = row.tolist()
+    if sum(map(bool, (points, shared, any(shape)))) != 1 or (near and not points):
         return None
-    return Plan(rows=rows, points=points, neighbours=neighbours, lattice=lattice)
+    sizes = tuple(filter(None, shape))
+    return Plan(rows=rows, points=points, neighbours=near, common=shared, lattice=sizes)
 
 
-def rough(mixture: Mixture) -> Plan:
-    """A small plan that usually meets `ROUGH_TOL`."""
-    if mixture.dims > 2:
-        return general(mixture, ROUGH_TOL)[0]
-    return Plan(lattice=(48, 8 if mixture.shared else 16)[: mixture.dims])
+def usual(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
+    """A small plan that suits most outcomes, if there is one."""
+    if mixture.rows > 256 or tol < default_tol(mixture.dims) / 10:
+        return ()
+    return _usual(mixture.rows, mixture.dims, mixture.shared, tol)
 
 
 @functools.lru_cache
-def usual(dims: int, shared: bool, tol: float) -> Plan | None:
-    """A small lattice that covers most outcomes in up to two dimensions, if there is one."""
-    if dims > 2 or not shared or tol < default_tol(dims) / 10:
-        return None
-    return Plan(lattice=_lattice_for(USUAL_LENGTHS[:dims], tol))
+def _usual(rows: int, dims: int, shared: bool, tol: float) -> tuple[Plan, ...]:
+    if dims > 2:
+        return (Plan(common=_common(tol), rows=rows),) * shared
+    if tol >= ROUGH_TOL:
+        return (Plan(lattice=(48, 8 if shared else 16)[:dims], rows=rows),)
+    return (_lattice_for(USUAL_LENGTHS[:dims], tol, rows),)
 
 
 def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
-    count, dims = mixture.rows, mixture.dims
-    rows, ladder = bucket(count, ROW_SIZES), []
-    if dims <= 2:
-        for lengths in (USUAL_LENGTHS, (460, 150))[: 2 if mixture.shared else 1]:
-            ladder.append(Plan(lattice=_lattice_for(lengths[:dims], tol), rows=int(rows)))
-    for aim in (tol / 3,) if ladder and mixture.shared else (tol, tol / 2.5, tol / 6):
-        if points := int(_points(rows, dims, np.array(aim))):
-            ladder.append(Plan(points=points, rows=int(rows)))
+    rows, dims = mixture.rows, mixture.dims
+    ladder = list(_usual(rows, dims, mixture.shared, max(tol, 1e-4 if dims > 2 else 0)))
+    if dims <= 2 and mixture.shared:
+        ladder.append(_lattice_for((460, 150)[:dims], tol, rows))
+    for aim in [(tol, tol / 2.5, tol / 6), (tol / 1.5, tol / 6), (tol / 3,)][len(ladder)]:
+        if points := int(_points(rows, mixture, aim)):
+            ladder.append(Plan(points=points, rows=rows))
     fitting = tuple(dict.fromkeys(p for p in ladder if p.entries(mixture) <= MAX_ENTRIES))
     if not fitting:
         raise checks.TooLargeError(
-            f"{count:,} outcomes are too many to compare in memory under jit "
+            f"{rows:,} outcomes are too many to compare in memory under jit "
             f"(about {MOST_POOLED_ROWS:,} fit); "
             "shorten the horizon, or pass a Plan with rows= if most outcomes are equal"
         )

@@ -22,6 +22,7 @@ from jempower.channels.mixture import Mixture
 from jempower.channels.neighbours import Neighbours
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.linalg import UNROLLED_DIMS
 from jempower.numerics.xla import dot, stored
 
 # The points come in two independent halves. Their differences, in this many stretches of
@@ -29,7 +30,7 @@ from jempower.numerics.xla import dot, stored
 STRETCHES = 64
 # The error allows for this many standard deviations. With the solver's gap, it covered all of
 # several hundred random problems.
-DEVIATIONS = 2.7
+DEVIATIONS, MISFIT = 2.7, 1.0
 # Past this, in nats, an outcome may be missing from the very points that should sample it.
 MOST_NEGLECTED = 0.05
 
@@ -43,13 +44,23 @@ def widening(dims: int) -> float:
     return 1.6 if dims <= 3 else 1.0
 
 
+def sobol(count: int, dims: int, seed: int) -> Float[np.ndarray, "dim point"]:
+    """Scrambled Sobol points in the unit cube."""
+    from scipy.stats import qmc  # Late, as scipy.stats takes half a second to import.
+
+    return qmc.Sobol(dims, bits=30, rng=seed).random(count).T + 2.0**-31
+
+
 @functools.lru_cache(maxsize=16)
 def _normal_points(count: int, dims: int) -> Float[np.ndarray, "dim point"]:
-    from scipy.special import ndtri  # Late, as scipy.stats takes half a second to import.
-    from scipy.stats import qmc
+    from scipy.special import ndtri
 
-    halves = [qmc.Sobol(dims, bits=30, rng=seed).random(count // 2).T for seed in (0, 1)]
-    return ndtri(np.concatenate(halves, axis=1) + 2.0**-31) * math.sqrt(widening(dims))
+    if dims <= 2:
+        parts = [sobol(count // 2, dims, seed) for seed in (0, 1)]
+    else:
+        # Stretches of one sequence err alike, which in many dimensions their differences would miss.
+        parts = [sobol(count // (2 * STRETCHES), dims, seed) for seed in range(2 * STRETCHES)]
+    return ndtri(np.concatenate(parts, axis=1)) * math.sqrt(widening(dims))
 
 
 def log_densities(
@@ -81,6 +92,10 @@ def log_densities(
             sum(safe_log(mixture.density(k, x, v)) for k, x in enumerate(offsets()))
             for v in (1.0, variance)
         )
+    elif mixture.dims > UNROLLED_DIMS and all(p is None for p in periods):
+        along = dot(mixture.means.T, z) - (centres * z).sum(0)
+        plain = along - 0.5 * (stored(mixture.separations())[:, sources] + (z**2).sum(0))
+        wide = plain / variance
     else:
         plain = -0.5 * sum(mixture.along(k, x) ** 2 for k, x in enumerate(offsets()))
         wide = plain / variance
@@ -164,7 +179,7 @@ class Pool(NamedTuple):
         means = scales * found.over_points(found.times_log, masses, mixture.rows) + jnp.log(scales)
         return found._replace(masses=masses, scales=scales, mean_log_density=means)
 
-    def refine(self, channel: Pooled, bounds: Bounds) -> tuple[Bounds, Array]:
+    def refine(self, channel: Pooled, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
         """The bounds as they are, and the integration error in them."""
         weights = bounds.distribution
         scaled, log_mixture = weights * channel.scales, channel.log_mixture(weights)
@@ -181,5 +196,19 @@ class Pool(NamedTuple):
         deviation = jnp.linalg.norm(first - second)
         # An overlap so thin that no point fell in it leaves no scatter.
         unseen = 0.1 * jnp.exp(bounds.lower / 2) / (self.size * widening(self.mixture.dims) ** 2)
+        unseen += jnp.finfo(weights.dtype).eps * self.size / 500  # What long sums round away.
         unseen += 0 if self.near is None else dot(weights, self.near.neglected)
-        return bounds, DEVIATIONS * deviation + unseen + self.mixture.image_error()
+        # The weights are fitted to these very points, which raises the value by about the variance
+        # of each divergence's error.
+        terms = channel.masses * log_mixture
+        signs = np.where(np.arange(terms.shape[-1]) < terms.shape[-1] // 2, 1.0, -1.0)
+        logs, densities = channel.times_log, channel.densities
+        half = functools.partial(channel.over_points, count=len(weights))
+        misses = channel.scales * (
+            half(logs, channel.masses * signs)
+            - half(densities, terms * signs)
+            + (jnp.log(channel.scales) - bounds.divergences)
+            * half(densities, channel.masses * signs)
+        )
+        misfit = MISFIT * dot(weights, (misses - dot(weights, misses)) ** 2)
+        return bounds, DEVIATIONS * deviation + misfit + unseen + self.mixture.image_error()

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jempower.base import Result, Status
-from jempower.channels import plans, solver
-from jempower.channels.lattice import Cover, Lattice
+from jempower.base import AnyArray, Result, Status, invalidate
+from jempower.channels import common, plans, solver
+from jempower.channels.lattice import Cover, Lattice, half_lengths
 from jempower.channels.mixture import Mixture, first_of_equals
 from jempower.channels.neighbours import Neighbours
 from jempower.channels.plans import Plan
@@ -20,12 +21,44 @@ from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import dot, stored
 
-# Shares of tol: the least that the solver's gap is given, and what merging rows may cost.
-NARROW_GAP, MERGING = 0.1, 0.02
+# The least share of tol that the solver's gap is given.
+NARROW_GAP = 0.1
 # Moving each mean by a small distance, in deviations, moves the capacity by about this much of it.
 SENSITIVITY = 0.5
 # Channels whose first guesses differ by less than this, summed, have similar answers.
 SIMILAR = 0.1
+
+
+class Integrator(Protocol):
+    """A way to turn Gaussian outcomes into a channel that the solver can evaluate."""
+
+    @property
+    def too_coarse(self) -> AnyArray:
+        """Whether not even its error could be trusted."""
+
+    def room_for_gap(self, tol: Array) -> Array:
+        """What will probably be left of `tol` after the integration error."""
+
+    def channel(self) -> Any: ...
+
+    def refine(self, channel: Any, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
+        """The solver's bounds, corrected, and the integration error that is left in them."""
+
+
+class Context(NamedTuple):
+    """What a result takes from beyond the Gaussians."""
+
+    # The first row that failed, or -1. Failure is one outcome, never confused with another.
+    failure: AnyArray = -1
+    fault: AnyArray = 0  # the status if there is no answer, or else CONVERGED
+    met: AnyArray = 0  # the status if tol is met
+    uncertainty: AnyArray = None
+    sequences: AnyArray = None
+
+
+def resolution(dtype: Any) -> float:
+    """Means this close on every axis, in deviations, are one outcome."""
+    return 2e-5 if jnp.finfo(dtype).bits == 32 else 1e-10
 
 
 class Problem(NamedTuple):
@@ -34,50 +67,55 @@ class Problem(NamedTuple):
     mixture: Mixture
     distinct: Int[Array, ""]  # rows that remain
     merged: Int[Array, ""]  # rows that were dropped
-    cover: Cover
+    halves: Float[Array, "2 dim"]  # `half_lengths`
+    turns: Float[Array, " dim"]
+    radius: Float[Array, ""] | None  # if common points could serve it
+    context: Context
     policy: Float[Array, " action"] | None  # fixed weights, to give their information instead
 
     @classmethod
     def of(
-        cls, mixture: Mixture, tol: Array, tidy: bool = False, policy: Array | None = None
+        cls, mixture: Mixture, context: Context, merge: bool = False, policy: Array | None = None
     ) -> "Problem":
-        """With `tidy`, equal rows are always merged."""
+        rows, padded = jnp.arange(mixture.rows), plans.rows_for(mixture.rows)
+        leaders = rows
         # On a small lattice, finding the equal rows takes longer than solving for them.
-        merge = tidy or mixture.dims > 2 or mixture.rows > 128
-        cell = MERGING * tol / (SENSITIVITY * math.sqrt(mixture.dims))
-        if mixture.factors is not None:
-            cell *= jnp.diagonal(mixture.factors, axis1=1, axis2=2).min()
-        rows, padded_rows = jnp.arange(mixture.rows), plans.rows_for(mixture.rows)
-        leaders = first_of_equals(mixture, cell) if merge else rows
+        if merge or mixture.dims > 2 or mixture.rows > 128:
+            fixed, cell = lax.stop_gradient(mixture), resolution(mixture.means.dtype)
+            if fixed.factors is not None:
+                cell *= jnp.diagonal(fixed.factors, axis1=1, axis2=2).min()
+            leaders = first_of_equals(fixed, cell)
         active = mixture.active & (leaders == rows)
         merged = mixture.active.sum() - active.sum()
         if policy is not None:
-            policy = jnp.zeros(padded_rows).at[leaders].add(policy * mixture.active)
+            policy = jnp.zeros(padded).at[leaders].add(policy * mixture.active)
             active &= policy[: mixture.rows] > 0
         # The kernels need a row to work on, even if its weight is then set to 0.
         some = active | (~active.any() & (rows == 0))
-        padded = dataclasses.replace(mixture, active=some).take(jnp.arange(padded_rows))
-        return cls(padded, active.sum(), merged, Cover.of(mixture, tol), policy)
+        whole = dataclasses.replace(mixture, active=some).padded(padded)
+        radius = common.radius(mixture) if mixture.suits_common else None
+        sizes = half_lengths(mixture), lax.stop_gradient(mixture.turns), radius
+        context = Context(*map(jnp.int32, context[:3]), *context[3:])
+        return cls(whole, active.sum(), merged, *sizes, context, policy)
 
 
-class Attempt(NamedTuple):
-    """What a plan achieved. The integration error is infinite if the plan was hopeless."""
-
-    lower: Float[Array, ""]
-    upper: Float[Array, ""]
-    distribution: Float[Array, " action"]
-    integration: Float[Array, ""]
-
-
-class Hint(NamedTuple):
+class WarmStart(NamedTuple):
     """A solved channel's answer, for a similar one to start from. Zeros if there is none."""
 
     even: Float[Array, " action"]  # its own first guess, by which similar channels are known
     weights: Float[Array, " action"]
-    offsets: Float[Array, " action"]  # what its overlaps failed to predict of its divergences
+    offsets: Float[Array, " action"]  # what the surrogate failed to predict of its divergences
 
 
-def fit_rows(mixture: Mixture, rows: int | None) -> tuple[Mixture, Array | None]:
+def cold_start(problem: Problem, plan: Plan) -> WarmStart | None:
+    """Neighbouring states have similar channels, but only while their rows stay in place."""
+    rows = problem.mixture.rows
+    if plan.room(rows) < rows or problem.policy is not None:
+        return None
+    return WarmStart(*jnp.zeros((3, rows)))
+
+
+def _fit_rows(mixture: Mixture, rows: int | None) -> tuple[Mixture, Array | None]:
     """The active rows moved into this many, and the old index of each, if any moved."""
     if rows is None or rows >= mixture.rows:
         return stored(mixture), None
@@ -85,20 +123,22 @@ def fit_rows(mixture: Mixture, rows: int | None) -> tuple[Mixture, Array | None]
     return stored(mixture.take(index)), index
 
 
-def take_weights(weights: Array, index: Array | None) -> Array:
-    """The weights of the rows as `fit_rows` left them."""
+def _take_weights(weights: Array, index: Array | None) -> Array:
+    """The weights of the rows as `_fit_rows` left them."""
     return weights if index is None else weights.at[index].get(mode="fill", fill_value=0)
 
 
-def prepare(
+def _integrator(
     mixture: Mixture, cover: Cover, plan: Plan, policy: Array | None = None
-) -> tuple[Lattice | Pool, Array, Array | None]:
+) -> tuple[Integrator, Array, Array | None]:
     """The plan's integrator, weights to start from, and the overlaps if they are worth having."""
     start, overlap = mixture.active.astype(mixture.means.dtype), None
-    if plan.points or mixture.rows <= min(math.prod(plan.lattice), 2048):
+    if not plan.lattice or mixture.rows <= min(math.prod(plan.lattice), 2048):
         overlap = lax.stop_gradient(mixture).overlap()
         start /= jnp.maximum(dot(start, overlap), 1)  # Even over outcomes, not over actions.
     start /= start.sum()
+    if plan.common:
+        return common.Common(mixture, plan.common), start, overlap
     if plan.points:
         shares = start if policy is None else start + policy
         near = Neighbours.of(mixture, plan.neighbours) if plan.neighbours else None
@@ -106,66 +146,141 @@ def prepare(
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-def _predict(overlap: Array, weights: Array) -> Array:
+def _surrogate(overlap: Array, weights: Array) -> Array:
     """The divergences, roughly and up to a constant for each row, by one small product."""
     return -safe_log(dot(weights, overlap))
 
 
-def _follow(hint: Hint, even: Array, overlap: Array) -> tuple[Array, Array]:
-    """Starting weights and a forecast, from the hint if it is of a similar channel."""
-    similar = jnp.abs(even - hint.even).sum() < SIMILAR
-    start = jnp.where(similar & (even > 0), 0.85 * hint.weights + 0.15 * even, even)
-    return start, jnp.where(similar, hint.offsets + _predict(overlap, start), jnp.nan)
+def _follow(warm: WarmStart, even: Array, overlap: Array) -> tuple[Array, Array]:
+    """Starting weights and a forecast, from the warm start if it is of a similar channel."""
+    similar = jnp.abs(even - warm.even).sum() < SIMILAR
+    start = jnp.where(similar & (even > 0), 0.85 * warm.weights + 0.15 * even, even)
+    return start, jnp.where(similar, warm.offsets + _surrogate(overlap, start), jnp.nan)
 
 
-def attempt(
-    problem: Problem, hint: Hint | None, *, tol: Array, plan: Plan, thorough: ArrayLike
-) -> tuple[Attempt, Hint | None]:
-    """Solve by one plan. `thorough` closes the gap further, to leave more for the integration."""
-    mixture, index = fit_rows(problem.mixture, plan.rows)
+def _search(
+    integrator: Integrator,
+    channel: Any,
+    even: Array,
+    overlap: Array | None,
+    warm: WarmStart | None,
+    room: Array,
+    tol: Array,
+) -> tuple[Bounds, Array, WarmStart | None]:
+    """The corrected bounds, their integration error, and the next warm start.
+
+    `room` is what rounding leaves of `tol`. With an infinite `tol`, it gives up at once.
+    """
+    surrogate = None if overlap is None else functools.partial(_surrogate, overlap)
+    start, forecast = even, None
+    if warm is not None and overlap is not None:
+        start, forecast = _follow(warm, even, overlap)
+
+    def attempt(carry: tuple) -> tuple:
+        gap, start, forecast, *_ = carry
+        found = solver.blahut_arimoto(
+            channel,
+            start,
+            gap=gap,
+            surrogate=surrogate,
+            forecast=forecast,
+            small=getattr(channel, "inlined", False),
+        )
+        bounds, error = integrator.refine(channel, found, room)
+        # If the integration took more than was foreseen, a narrower gap can make up for it.
+        left = room - error - 2 * found.rounding
+        again = (bounds.gap > left) & (left > NARROW_GAP * tol / 2) & (gap > left)
+        forecast = None if forecast is None else found.divergences - found.lower
+        return 0.8 * again * left, found.distribution, forecast, jnp.stack([*bounds[:2], error])
+
+    gap = jnp.maximum(integrator.room_for_gap(room), NARROW_GAP * tol)
+    first = gap, start, forecast, jnp.zeros(3)
+    _, weights, forecast, found = lax.while_loop(lambda carry: carry[0] > 0, attempt, first)
+    if forecast is not None and surrogate is not None:
+        warm = WarmStart(even * jnp.isfinite(tol), weights, forecast - surrogate(weights))
+    return Bounds(found[0], found[1], weights), found[2], warm
+
+
+def solve(
+    problem: Problem, plan: Plan, tol: Array, warm: WarmStart | None
+) -> tuple[Result, WarmStart | None]:
+    mixture, index = _fit_rows(problem.mixture, plan.rows)
     policy = None
     if problem.policy is not None:
-        policy = take_weights(problem.policy, index)
+        policy = _take_weights(problem.policy, index)
         policy = jnp.where(policy.any(), policy / policy.sum(), mixture.active)
-    integrator, even, overlap = prepare(mixture, problem.cover, plan, policy)
-    channel = integrator.channel()
+    cover = Cover.of(problem.halves, problem.turns, tol)
+    integrator, even, overlap = _integrator(mixture, cover, plan, policy)
+    channel, room = integrator.channel(), tol - SENSITIVITY * mixture.roundoff
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
-    room = integrator.room_for_gap(tol) - SENSITIVITY * mixture.roundoff
-    gap = jnp.maximum(jnp.where(thorough, 0, room), NARROW_GAP * tol)
-    if policy is None:
-        start, guide, forecast = even, None, None
-        if overlap is not None:
-            guide = functools.partial(_predict, overlap)
-            if hint is not None:
-                start, forecast = _follow(hint, even, overlap)
-        gap = jnp.where(hopeless, jnp.inf, gap)
-        bounds = solver.blahut_arimoto(channel, start, gap=gap, guide=guide, forecast=forecast)
-    else:
+    if policy is not None:
         divergences = jnp.where(mixture.active, channel.divergences(policy), 0)
-        bounds = Bounds(dot(policy, divergences), dot(policy, divergences), policy, divergences)
-    weights = bounds.distribution
-    if hint is not None and overlap is not None:
-        offsets = bounds.divergences - bounds.lower - _predict(overlap, weights)
-        hint = Hint(jnp.where(hopeless, 0, even), weights, offsets)
-    bounds, integration = integrator.refine(channel, bounds)  # type: ignore[arg-type]
+        found = Bounds(dot(policy, divergences), dot(policy, divergences), policy, divergences)
+        bounds, integration = integrator.refine(channel, found, room)
+    else:
+        bounds, integration, warm = _search(
+            integrator, channel, even, overlap, warm, room, jnp.where(hopeless, jnp.inf, tol)
+        )
     if index is not None:
-        weights = jnp.zeros(problem.mixture.rows).at[index].set(weights, mode="drop")
-    integration = jnp.where(hopeless, jnp.inf, integration)
-    return Attempt(bounds.lower, bounds.upper, weights, integration), hint
+        weights = jnp.zeros(problem.mixture.rows).at[index].set(bounds.distribution, mode="drop")
+        bounds = bounds._replace(distribution=weights)
+    return _conclude(problem, bounds, integration, hopeless, tol), warm
 
 
-def conclude(problem: Problem, attempt: Attempt, tol: Array) -> Result:
-    """The value and its error. Without an active row the value is 0, with weights of 0."""
-    integration = attempt.integration
-    most, unmerged = (
-        jnp.log(jnp.maximum(n, 1)) for n in (problem.distinct, problem.distinct + problem.merged)
-    )
-    weights = attempt.distribution * (problem.distinct > 0)
-    bounds = Bounds(jnp.minimum(attempt.lower, most), jnp.minimum(attempt.upper, most), weights)
+def _conclude(
+    problem: Problem, bounds: Bounds, integration: Array, hopeless: Array, tol: Array
+) -> Result:
+    """The value and its error. Without an active row the value is 0."""
+    mixture, context, failed = problem.mixture, problem.context, problem.context.failure >= 0
+    counts = jnp.stack([0, problem.merged, failed, problem.merged + failed]) + problem.distinct
+    most, unmerged, ceiling, highest = jnp.log(jnp.maximum(counts, 1))
+    lower, upper = jnp.minimum(bounds.lower, most), jnp.minimum(bounds.upper, most)
     # Outcomes that all stand apart can be moved a little without changing the value.
-    sensitivity = jnp.clip(3 * (unmerged - bounds.lower), 0, SENSITIVITY)
-    sensitivity = jnp.where(problem.mixture.roundoff > 1, SENSITIVITY, sensitivity)
-    rounding = jnp.minimum(problem.mixture.roundoff * sensitivity, unmerged)
-    error = jnp.minimum(integration, most) + MERGING * tol * (problem.merged > 0)
-    result = solver.conclude(bounds, tol, integration=error, rounding=rounding)
-    return solver.invalidate(result, jnp.isinf(integration), Status.PLAN_TOO_SMALL)
+    sensitivity = jnp.clip(3 * (unmerged - lower), 0, SENSITIVITY)
+    sensitivity = jnp.where(mixture.roundoff > 1, SENSITIVITY, sensitivity)
+    merging = (problem.merged > 0) * resolution(lower.dtype) * min(mixture.dims, 16) ** 0.5
+    rounding = jnp.minimum((mixture.roundoff + merging) * sensitivity, jnp.maximum(highest, 1))
+    result = solver.conclude(
+        Bounds(lower, upper, bounds.distribution),
+        tol,
+        integration=jnp.minimum(integration, most),
+        rounding=rounding,
+    )
+    value, alive = result.value, problem.distinct > 0
+    if problem.policy is None:  # One more outcome that stands apart adds 1 to exp(capacity).
+        value = jnp.where(failed & alive, value + jnp.log1p(jnp.exp(-value)), value)
+        share = jnp.where(failed, jnp.exp(-value), 0)
+    else:  # Whether it failed is seen for certain, and the survivors' channel tells the rest.
+        share = failed * jnp.clip(1 - problem.policy.sum(), 0, 1)
+        value = (1 - share) * (value - safe_log(1 - share)) - share * safe_log(share)
+    weights = (1 - share) * alive * bounds.distribution
+    weights = jnp.where(jnp.arange(mixture.rows) == context.failure, share, weights)
+    if context.sequences is not None:
+        weights = weights[: len(context.sequences)]
+    status = jnp.where(result.status == Status.CONVERGED, context.met, result.status)
+    result = Result(
+        value, result.error, status, weights, context.sequences, context.uncertainty, ceiling
+    )
+    faulty = context.fault != Status.CONVERGED
+    return invalidate(
+        result, faulty | hopeless, jnp.where(faulty, context.fault, Status.PLAN_TOO_SMALL)
+    )
+
+
+def slopes(plan: Plan, operand: tuple) -> tuple:
+    """The gradient of the information in the means, factors and periods, by one plan."""
+    live, weights, problem, tol = operand
+    weights = problem.mixture.active * jnp.pad(weights, (0, problem.mixture.rows - len(weights)))
+    alive = weights.sum()
+
+    def information(live: tuple) -> Array:
+        whole = dataclasses.replace(
+            problem.mixture, means=live[0], factors=live[1], periods=live[2]
+        )
+        part, index = _fit_rows(whole, plan.rows)
+        p = jnp.where(alive > 0, _take_weights(weights, index) / alive, part.active)
+        cover = Cover.of(problem.halves, whole.turns, tol)
+        channel = _integrator(part, cover, plan)[0].channel()
+        return alive * dot(p, jnp.where(part.active, channel.divergences(p), 0))
+
+    return jax.grad(information)(live)

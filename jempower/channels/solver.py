@@ -4,9 +4,11 @@ For any weights p over the actions, with d[a] the divergence of action a's outco
 mixture of all, sum(p * d) <= capacity <= max(d). The loop stops on the gap between the best of
 these bounds, so its acceleration decides how soon the answer comes, and never whether it is right.
 The two bounds need not come from the same weights.
+
+The textbook update is mirror ascent with a step of 1. Longer steps and Nesterov's momentum speed it
+up, and the momentum is restarted when the last move opposes the gradient.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -17,16 +19,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jempower.base import AnyArray, Result, Status
 from jempower.numerics.arithmetic import tree_sum
-from jempower.numerics.xla import at_least, dot
+from jempower.numerics.xla import INLINING, at_least, beside, dot, greatest, natively
 
 MAX_ITERATIONS = 100_000
 # Nesterov's method is stable up to a step of 4/3 over the curvature, which is at most 1.
 STEP = 1.3
-# An iteration is up to this many updates, and then one look at the bounds.
+# An iteration is up to this many updates, and then one evaluation of the channel.
 MOST_UPDATES = 12
 # A gap of a few roundings may never close. One more is accepted after each so many iterations.
 PATIENCE = 500
-# A top-up is this much more than the guide asks for, since it is only a guide.
+# The weight added for the upper bound is this much more than the surrogate predicts to be enough.
 TOP_UP = 1.4
 
 
@@ -74,10 +76,11 @@ def blahut_arimoto(
     start: Float[Array, " action"],
     *,
     gap: ArrayLike,
-    guide: Callable[[Array], Array] | None = None,
+    surrogate: Callable[[Array], Array] | None = None,
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
+    small: bool = False,
 ) -> Bounds:
     """Raise the mutual information until the bounds on the capacity are within `gap`.
 
@@ -88,64 +91,70 @@ def blahut_arimoto(
         start: Weights to start from, at any scale. Rows with weight 0 are left out for good,
             which is how padding and merged rows are hidden.
         gap: In nats.
-        guide: A cheap function of the weights that changes about as d does, and by -log(c) when
-            they are scaled by c. It steers the updates between two looks at the channel, and
+        surrogate: A cheap function of the weights that changes about as d does, and by -log(c) when
+            they are scaled by c. It steers the updates between two evaluations, and
             proposes weights for the upper bound. Weights that are left out must not affect it. By
             default d itself steers.
-        forecast: A guess at d - sum(p * d) for `start`, to climb by before the first look. NaN if
+        forecast: A guess at d - sum(p * d) for `start`, to climb by before the first evaluation. NaN if
             there is none.
-        max_iterations: The most looks at the bounds.
+        max_iterations: The most evaluations of the bounds.
         accelerate: If false, run the textbook update, and stop when the information changes by
             less than `gap`. That is no bound on the error.
+        small: Whether the channel has only products that `xla.is_inlined`, so that a CPU can run
+            the whole loop as one function.
     """
     active = start > 0
     floor = jnp.finfo(start.dtype).eps ** 2
 
-    steer = guide or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
+    steer = surrogate or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
 
-    def ceiling(weights: Array, ascent: Array, information: Array) -> tuple[Array, Array]:
+    def upper_bound(weights: Array, ascent: Array, information: Array) -> tuple[Array, Array]:
         """An upper bound, and a guess at how far above the information the best one would be.
 
         max(d) is set by the one worst action. Topping up the few that exceed the information
         costs every action only the weight that was added, which is a mean of their excesses.
         """
-        worst = ascent.max()
-        if guide is None:
+        worst = greatest(ascent)
+        if surrogate is None:
             return information + worst, worst
-        # Rivals for one outcome share the task, the neediest taking most.
+        # Adding weight to one action also lowers the divergences of those that overlap it. So the
+        # weight that a group needs is split among its actions, by their squared excesses.
         excess = at_least(ascent, 0)
-        relief = -jax.jvp(guide, (weights,), (excess**2,))[1]
+        relief = -jax.jvp(surrogate, (weights,), (excess**2,))[1]
         added = TOP_UP * excess * (excess**2 / at_least(relief, 1e-30))
         cost = tree_sum(added)
 
-        def look() -> Array:
-            return jnp.where(active, channel.divergences((weights + added) / (1 + cost)), 0).max()
+        def evaluate() -> Array:
+            return greatest(
+                jnp.where(active, channel.divergences((weights + added) / (1 + cost)), 0)
+            )
 
         worthwhile = (cost < gap) & (worst > gap)
-        upper = jnp.minimum(information + worst, lax.cond(worthwhile, look, lambda: jnp.inf + cost))
+        upper = jnp.minimum(
+            information + worst, lax.cond(worthwhile, evaluate, lambda: jnp.inf + cost)
+        )
         return upper, jnp.where(worthwhile, upper - information, cost)
 
     def climb(search: _Search) -> tuple[Array, Array]:
         # The curvature is at most the squared Hellinger diameter of the rows, and so at most
         # 4 max(d): nearly useless channels can take long steps.
         step = STEP / jnp.clip(4 * search.best.upper, 1e-6, 1) if accelerate else 1.0
-        ages = search.age + jnp.arange(MOST_UPDATES)
-        momenta = (ages + 1) / (ages + 4) * accelerate
 
-        def update(index: ArrayLike, ascent: Array, weights: Array, velocity: Array) -> tuple:
-            move = jnp.exp(momenta[index] ** 2 * velocity + (1 + momenta[index]) * step * ascent)
+        def update(ascent: Array, weights: Array, velocity: Array, age: Array) -> tuple:
+            momentum = (age + 1) / (age + 4) * accelerate
+            move = jnp.exp(momentum**2 * velocity + (1 + momentum) * step * ascent)
             # The cap keeps a weight finite when it comes back fast from the floor.
-            weights = -at_least(-at_least(weights * move, floor), -1e4)
-            return weights, momenta[index] * velocity + step * ascent
+            weights = -at_least(-at_least(weights * move, floor), beside(weights, -1e4))
+            return weights, momentum * velocity + step * ascent, age + 1
 
-        position = update(0, search.ascent, search.weights, search.velocity)
+        position = update(search.ascent, search.weights, search.velocity, search.age)
         if not accelerate:
-            return position
-        offset = search.ascent - steer(search.weights)
+            return position[:2]
+        offset, end = search.ascent - steer(search.weights), search.age + search.steps
         # The weights are not normalised in between: their sum corrects itself like any other mode.
-        return lax.fori_loop(
-            1, search.steps, lambda index, at: update(index, offset + steer(at[0]), *at), position
-        )
+        return lax.while_loop(
+            lambda at: at[2] < end, lambda at: update(offset + steer(at[0]), *at), position
+        )[:2]
 
     def advance(search: _Search) -> _Search:
         weights, velocity = climb(search)
@@ -155,7 +164,7 @@ def blahut_arimoto(
         information = tree_sum(weights * divergences)
         ascent = jnp.where(active, divergences - information, 0)
 
-        old, (upper, hoped) = search.best, ceiling(weights, ascent, information)
+        old, (upper, hoped) = search.best, upper_bound(weights, ascent, information)
         better = (information >= old.lower) | (not accelerate)
         best = Bounds(
             lower=jnp.where(better, information, old.lower),
@@ -166,8 +175,8 @@ def blahut_arimoto(
         )
         # A drop in value would be the usual sign to restart, but in float32 it fires on rounding.
         uphill = dot(weights * ascent, velocity) >= 0
-        # A guide that helped neither bound is trusted for half as long. The first update needs
-        # none, so a poor guide cannot prevent convergence.
+        # A surrogate that helped neither bound is trusted for half as long. The first update needs
+        # none, so a poor surrogate cannot prevent convergence.
         helped = better | (best.upper < old.upper)
         trusted = jnp.where(
             helped, jnp.minimum(search.trusted + 1, MOST_UPDATES), (search.trusted + 1) // 2
@@ -217,10 +226,16 @@ def blahut_arimoto(
         change=zero,
         information=zero - jnp.inf,
     )
-    return lax.while_loop(unfinished, advance, first).best
+
+    def loop(carry: tuple) -> tuple:
+        best = lax.while_loop(unfinished, advance, carry[0]).best
+        return best, best.distribution
+
+    best, weights = natively(loop, (first,)) if small and INLINING.get() else loop((first,))
+    return best._replace(distribution=weights)
 
 
-def warm_start(
+def blended(
     channel: Channel, guess: Float[Array, " action"], active: Bool[Array, " action"]
 ) -> Float[Array, " action"]:
     """Blend `guess` with uniform weights, so that the actions it left out can come back.
@@ -251,14 +266,3 @@ def conclude(
         Status.ITERATION_LIMIT,
     )
     return Result(jnp.maximum(bounds.lower, 0), error, status.astype(jnp.int8), bounds.distribution)
-
-
-def invalidate(result: Result, where: ArrayLike, status: ArrayLike) -> Result:
-    """NaN and `status` if `where` holds."""
-    return dataclasses.replace(
-        result,
-        value=jnp.where(where, jnp.nan, result.value),
-        error=jnp.where(where, jnp.nan, result.error),
-        status=jnp.where(where, status, result.status).astype(jnp.int8),
-        distribution=jax.tree.map(lambda x: jnp.where(where, jnp.nan, x), result.distribution),
-    )

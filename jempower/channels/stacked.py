@@ -1,6 +1,7 @@
 """Many concrete discrete channels, stacked as the rows of one sparse matrix."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from jempower.channels.discrete import solve_table
 from jempower.channels.plans import bucket
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import stored
-from jempower.runtime import batching
+from jempower.runtime import batching, devices, kernels
 
 # Each pair of sizes costs a compilation.
 HEIGHTS = np.array([16, *(2 ** np.arange(7, 31))])
 WIDTHS = np.array([32, 64, *(2 ** np.arange(8, 31))])
 BATCH_ENTRIES = 2**18
+# Solving this many entries of padding takes a fiftieth of the time that a kernel takes to compile.
+PADDING = 2**20
 # An entry of a sparse channel costs about as much as this many of a dense one.
 SPARSE_COST = 32
 
@@ -45,7 +48,7 @@ class Sparse(NamedTuple):
         )
 
 
-@jax.jit
+@kernels.kernel
 def _sparse_bounds(channel: Sparse, start: Array, tol: Array) -> solver.Bounds:
     return solver.blahut_arimoto(channel, start, gap=tol / 2)
 
@@ -57,22 +60,33 @@ def _information(weights: np.ndarray, columns: np.ndarray, values: np.ndarray) -
     return joint * np.log(np.divide(values, mixture, out=np.ones_like(joint), where=joint > 0))
 
 
-def solve_tables(
-    tables: Float[Array, "batch row column"], wanted: Array, tol: Array, spread: batching.Spread
-) -> Result:
-    def kernel(table: Array, _: None) -> tuple[Result, None]:
-        return solve_table(stored(table), tol), None
-
-    return batching.run_on(kernel, tables, wanted, spread)
+def _solve_member(tol: Array, table: Float[Array, "row column"], _: None) -> tuple[Result, None]:
+    return solve_table(stored(table), tol), None
 
 
-def _solve_dense(channels: list[Any], shape: tuple[int, int, int], tol: np.ndarray) -> Result:
-    tables = np.zeros(shape, checks.working_dtype())
-    _, wanted, places = batching.deal(np.arange(len(channels)), len(tables))
-    for place, (rows, columns, values) in zip(places, channels, strict=True):
-        tables[place, rows, columns] = values
-    solved = batching.call(solve_tables, tables[0].size, len(tables), tables, wanted, tol)
-    return jax.tree.map(lambda x: x[places], solved)
+def _solve_dense(channels: list[Any], shape: tuple[int, int], each: int, tol: np.ndarray) -> Result:
+    tables = np.zeros((len(channels), *shape), checks.working_dtype())
+    for table, (rows, columns, values) in zip(tables, channels, strict=True):
+        table[rows, columns] = values
+    options: dict[str, Any] = {"lanes": each if devices.in_lockstep() else 1}
+    options["one_core"] = tables[0].size <= BATCH_ENTRIES
+    return batching.Batch.of(tables, each).run(
+        _solve_member, tol, np.arange(len(tables)), **options
+    )
+
+
+def _shapes(heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """[channel, 2]: the shape to pad each to. Those that are too few to repay a kernel share one."""
+    shapes = np.column_stack([bucket(heights, HEIGHTS), bucket(widths, WIDTHS)])
+    kinds, numbers = np.unique(shapes, axis=0, return_inverse=True)
+    counts = np.bincount(numbers)
+    for k in np.argsort(kinds.prod(1)):
+        others = (kinds != kinds[k]).any(1) & (kinds >= kinds[k]).all(1)
+        larger = np.flatnonzero(others)[np.argsort(kinds[others].prod(1))][:1]
+        if len(larger) and counts[k] * (kinds[larger].prod() - kinds[k].prod()) < PADDING:
+            counts[larger] += counts[k]
+            numbers[numbers == k] = larger
+    return kinds[numbers]
 
 
 def _solve_sparse(
@@ -152,16 +166,15 @@ class Stack:
         sparse = heights * widths > np.maximum(2**16, SPARSE_COST * np.diff(self.cuts))
         for member in np.flatnonzero(wanted & sparse).tolist():
             yield np.array([member]), _solve_sparse(*self._entries(member), tol)
-        dense = wanted & ~sparse
-        for height, width in set(zip(heights[dense].tolist(), widths[dense].tolist(), strict=True)):
-            members = np.flatnonzero(dense & (heights == height) & (widths == width))
-            room = min(batching.accelerator_room(), 1024 * height * width) or BATCH_ENTRIES
-            batch = 1 if len(wanted) == 1 else batching.batch_size(room // (height * width))
-            for group in np.split(members, range(batch, len(members), batch)):
-                yield (
-                    group,
-                    _solve_dense(list(map(self._entries, group)), (batch, height, width), tol),
-                )
+        dense = np.flatnonzero(wanted & ~sparse)
+        shapes = _shapes(self.heights[dense], self.widths[dense])
+        for shape in map(tuple, np.unique(shapes, axis=0).tolist()):
+            members = dense[(shapes == shape).all(1)]
+            room = min(devices.room(), 2**22) if devices.in_lockstep() else BATCH_ENTRIES
+            each = int(np.clip(room // math.prod(shape), 1, 1024 if len(wanted) > 1 else 1))
+            size = each * len(devices.devices())
+            for group in np.split(members, range(size, len(members), size)):
+                yield group, _solve_dense(list(map(self._entries, group)), shape, each, tol)
 
     def capacities(self, tol: np.ndarray) -> Result:
         """One value for each channel, and one weight for each row."""

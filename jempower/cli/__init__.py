@@ -12,14 +12,14 @@ import typer
 from typer import Argument, Option
 
 import jempower
-from jempower.cli import cluster
+from jempower.cli import cache, cluster
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 
 ModelName = Annotated[
     str,
     Argument(
-        help="pendulum, acrobot, cartpole, taxi, box, chain, MODEL.nc, MAZE.txt, "
+        help="pendulum, acrobot, cartpole, taxi, box, chain, MODEL.nc, MAZE.txt, MAZE.map, "
         "gym:ID or FILE.py:NAME."
     ),
 ]
@@ -45,6 +45,7 @@ Power = Annotated[
     float | None, Option(help="Use continuous actions, with this limit on their power.")
 ]
 Float64 = Annotated[bool, Option("--float64", help="Compute in double precision.")]
+Force = Annotated[bool, Option("--force", help="Replace files that this command did not write.")]
 Seed = Annotated[int, Option(help="Decides ties and noise.")]
 
 
@@ -115,6 +116,7 @@ def map_(
         int | None, Option(help="How many share the map. Default: as SLURM or MPI says.")
     ] = None,
     process_id: Annotated[int | None, Option(help="Which this one is, from 0.")] = None,
+    force: Force = False,
 ) -> None:
     """Map a model's empowerment on all devices, and write it with a picture."""
     cluster.join(coordinator, processes, process_id)
@@ -174,6 +176,7 @@ def fit(
     out: Annotated[
         Path | None, Option("--out", "-o", help="The model's file. Default: LOG-model.nc.")
     ] = None,
+    force: Force = False,
 ) -> None:
     """Learn dynamics from a log, and write a model that the other commands take."""
     _run("fitting", locals())
@@ -201,6 +204,7 @@ def control(
     ] = None,
     animate: Annotated[Path | None, Option(metavar="FILE.gif", help="Write an animation.")] = None,
     float64: Float64 = False,
+    force: Force = False,
 ) -> None:
     """Control a system by empowerment alone, and write its trajectory and a picture."""
     _run("controlling", locals())
@@ -236,6 +240,7 @@ def explore(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="The picture. Default: a PNG beside --out.")
     ] = None,
+    force: Force = False,
 ) -> None:
     """Compare explorers, and write their learning curves and the states that they visited."""
     _run("exploring", locals())
@@ -254,15 +259,7 @@ def _set_up_jax(float64: bool) -> None:
 
     if float64:
         jax.config.update("jax_enable_x64", True)
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        try:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jempower")
-            cache.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that will be run.
-        except (OSError, RuntimeError):
-            return  # The cache only saves time.
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+    cache.use()
 
 
 def main() -> None:

@@ -6,10 +6,11 @@ import time
 from typing import Any
 
 from jempower import control, plot, storage
+from jempower.base import Model
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
-from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model
+from jempower.control.episodes import FORMAT
+from jempower.plot.episodes import curves
 from jempower.systems.acrobot import SWING_UP
 
 # What each built-in system needs to reach its upright state.
@@ -36,7 +37,7 @@ def _picture(episode: control.Episode) -> Any:
     if episode.states.ndim == 1 or episode.states.shape[1] < 2:
         return episode.plot()
     dims = episode.states.shape[1]
-    rows = len(plot.episodes.curves(episode)) + 2
+    rows = len(curves(episode)) + 2
     figure = pyplot.figure(figsize=(12, 1 + 1.3 * rows), layout="constrained")
     halves = figure.add_gridspec(1, 2, width_ratios=[4, 3])
     left, right = halves[0], halves[1]
@@ -51,7 +52,7 @@ def _picture(episode: control.Episode) -> Any:
 
 
 def _describe(model: Model, state: Any) -> str:
-    if isinstance(model, TabularMDP):
+    if model.tabular:
         return f"state {state}"
     names = model.names or (f"x{k}" for k in range(len(state)))
     return ", ".join(f"{name} {x:.3g}" for name, x in zip(names, state, strict=True))
@@ -73,6 +74,7 @@ def run(request: Request) -> None:
     if request.animate and request.animate.suffix.lower() != ".gif":
         raise ValueError(f"--animate must end in .gif, got {str(request.animate)!r}")
     paths = [out, out.with_suffix(".png"), *filter(None, [request.animate])]
+    output.require_replaceable(FORMAT, request.force, *paths)
 
     with output.remarks(), contextlib.ExitStack() as stack:
         files = [stack.enter_context(storage.replacing(path)) for path in paths]
@@ -80,9 +82,9 @@ def run(request: Request) -> None:
         episode = control.run(model, _agent(model, request), start, steps, key=request.seed)
         seconds = time.perf_counter() - began
         episode.save(files[0])
-        output.save_picture(_picture(episode), files[1])
+        output.save_picture(_picture(episode), files[1], FORMAT)
         if request.animate:
-            plot.animation(episode).save(files[2], writer="pillow", dpi=70)
+            output.save_animation(plot.animation(episode), files[2], FORMAT)
     first, last = (f"{x:.4f}" if math.isfinite(x) else "no value" for x in episode.scores[[0, -1]])
     print(f"{model.name}: {steps:,} steps, {seconds:.1f} s")
     print(f"from {_describe(model, episode.states[0])} to {_describe(model, episode.states[-1])}")

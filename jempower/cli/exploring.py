@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jempower import exploration, plot, storage
+from jempower import exploration, gp, plot, storage
+from jempower.base import Model
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
 from jempower.exploration import Exploration, Explorer
-from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model
+from jempower.exploration.results import FORMAT
 from jempower.systems.pendulum import swing_up_cost
 
 TABULAR: dict[str, Callable[[int, int], Explorer]] = {
@@ -35,7 +35,7 @@ SAVE_EVERY = 5.0  # seconds
 def _explorer(name: str, model: Model, cost: Any, horizon: int | None) -> Explorer:
     ahead = {} if horizon is None else {"horizon": horizon}
     makers: dict[str, Callable[[], Explorer]]
-    if isinstance(model, TabularMDP):
+    if model.tabular:
         shape = model.num_states, model.num_actions
         makers = {key: functools.partial(make, *shape) for key, make in TABULAR.items()}
         makers["empowered"] = functools.partial(makers["empowered"], **ahead)
@@ -68,13 +68,13 @@ def _write(results: dict[str, Exploration], out: Path, picture: Path | None = No
     storage.save(xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=shared), **groups}), out)
     if picture:
         with storage.replacing(picture) as file:
-            output.save_picture(plot.exploration(list(results.values())), file)
+            output.save_picture(plot.exploration(list(results.values())), file, FORMAT)
 
 
 def run(request: Request) -> None:
     model, name = models.load(request.model, options.parameters(request.param or []))
     model, pendulum = models.configure(model, request), request.model.lower() == "pendulum"
-    defaults = TABLE_DEFAULTS if isinstance(model, TabularMDP) else SIMULATOR_DEFAULTS
+    defaults = TABLE_DEFAULTS if model.tabular else SIMULATOR_DEFAULTS
     defaults = defaults | (PENDULUM_DEFAULTS if pendulum else {})
     request = options.with_defaults(request, defaults)
     cost = swing_up_cost if pendulum else None
@@ -85,12 +85,14 @@ def run(request: Request) -> None:
     if picture.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"--plot must end in .png, .pdf or .svg, got {str(picture)!r}")
     models.require_other_file(request.model, out)
-    for path in out, picture:
-        storage.require_writable(path)
+    output.require_replaceable(FORMAT, request.force, out, picture)
+    model_file = out.with_name(f"{out.stem}-model.nc")
+    if "optimistic" in explorers:
+        output.require_replaceable(gp.files.FORMAT, request.force, model_file)
     settings = {
         "seeds": request.seeds,
         "start": None
-        if request.start is None and isinstance(model, TabularMDP)
+        if request.start is None and model.tabular
         else options.state(model, request.start),
         "episode_steps": request.episode_steps,
         "cost": cost,
@@ -125,8 +127,8 @@ def run(request: Request) -> None:
         print(f"wrote {out} and {picture}")
     learned = results["optimistic"].learned[0] if "optimistic" in results else None
     if learned is not None and learned.terminal is None and learned.sensor is None:
-        learned.save(path := out.with_name(f"{out.stem}-model.nc"))
-        print(f"wrote {path}, the first seed's learned model")
+        learned.save(model_file)
+        print(f"wrote {model_file}, the first seed's learned model")
     if interrupted:
         kept = "; ".join(f"{key} to step {result.steps[-1]:,}" for key, result in results.items())
         print(

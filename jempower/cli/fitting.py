@@ -10,6 +10,7 @@ from jempower import gp, storage
 from jempower.cli import options, output
 from jempower.cli.options import Request
 from jempower.gp.columns import split_unit
+from jempower.gp.files import FORMAT
 from jempower.gp.logs import Log
 from jempower.maps.grid import RESERVED
 
@@ -75,6 +76,7 @@ def _axis_names(state: list[str]) -> list[str]:
 def run(request: Request) -> None:
     state, noise = options.names(request.state), options.noise(request.noise)
     out = output.data_path(request.out, f"{request.log.stem}-model")
+    output.require_replaceable(FORMAT, request.force, out)
     log = gp.read_log(
         request.log,
         state=state,

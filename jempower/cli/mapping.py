@@ -2,32 +2,31 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 import numpy as np
 
 from jempower import storage
+from jempower.base import Model
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
+from jempower.maps.files import FORMAT
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap, Summary
 from jempower.maps.run import empowerment_map
-from jempower.models.tabular import TabularMDP
 from jempower.plot.maps import can_draw
-from jempower.quantities.empowerment import Model
 from jempower.runtime import hosts
 from jempower.shortfalls import shortfalls
 
 
 def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:
     """The model with the options applied, and the grid if it takes one."""
-    layout = model.layout if isinstance(model, TabularMDP) else None
+    layout = model.layout if model.tabular else None
     for panel in request.panel or ():
         if layout is None or len(layout.panels) == 1:
             raise ValueError("--panel does not apply: this model has no panels to choose from")
         layout.panel_index(panel)
     model = models.configure(model, request)
-    if isinstance(model, TabularMDP):
+    if model.tabular:
         return model, None
     return model, options.grid(model, request.grid, request.axis or [])
 
@@ -55,12 +54,6 @@ def _report(result: EmpowermentMap, found: Summary, seconds: float, bits: bool) 
     )
 
 
-def _require_writable(out: Path, stored: bool) -> None:
-    """Called first, so that a bad path costs no work."""
-    for path in [out] * (not stored) + [out.with_suffix(".png")]:
-        storage.require_writable(path)
-
-
 def run(request: Request) -> None:
     model, name = models.load(request.model, options.parameters(request.param or []))
     model, grid = _configure(model, request)
@@ -76,7 +69,8 @@ def run(request: Request) -> None:
     stored, first = out.suffix.lower() == ".zarr", hosts.place()[0] == 0
     settings = {key: getattr(request, key) for key in ("tol", "budget", "power")}
     settings |= {"sweep": options.sweep(request.sweep or []), "out": out if stored else None}
-    hosts.from_first(lambda: _require_writable(out, stored))
+    paths = [out] * (not stored) + [out.with_suffix(".png")]
+    hosts.from_first(lambda: output.require_replaceable(FORMAT, request.force, *paths))
 
     with output.remarks(shown=first), contextlib.ExitStack() as stack:
         began = time.perf_counter()
@@ -92,7 +86,7 @@ def run(request: Request) -> None:
         picture = out.with_suffix(".png") if can_draw(result) else None
         if picture:
             axes = result.plot(bits=request.bits, panels=request.panel)
-            output.save_picture(axes, stack.enter_context(storage.replacing(picture)))
+            output.save_picture(axes, stack.enter_context(storage.replacing(picture)), FORMAT)
 
     print(_report(result, found, seconds, request.bits))
     also = f"and {picture}" if picture else "(a picture needs one or two axes)"

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from jempower import gp, systems
+from jempower.base import Model
 from jempower.cli import errors, options
 from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model
-from jempower.systems import grids
 
 BUILT_IN: dict[str, Callable[..., Model]] = {
     "pendulum": systems.pendulum,
@@ -85,27 +84,22 @@ def _from_gymnasium(name: str, params: dict[str, Any]) -> TabularMDP:
 
 
 def _from_drawing(path: Path, params: dict[str, float]) -> Model:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(2 * grids.MAX_CELLS + 1)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as that") from None
-    return _build(functools.partial(systems.grid_world, text), params, str(path)).replace(
-        name=path.stem
-    )
+    maze = _build(functools.partial(systems.grid_world, path), params, str(path))
+    return maze.replace(name=path.stem)
 
 
 def configure(model: Model, request: Any) -> Model:
     """The model with --hold and --noise applied. A table refuses a simulator's options."""
-    if isinstance(model, TabularMDP):
+    if model.tabular:
         for option in "grid", "axis", "hold", "noise", "power":
             if getattr(request, option, None) not in (None, []):
                 raise ValueError(f"--{option} is for simulators, and {request.model} is a table")
         return model
-    return model.replace(
-        hold=model.hold if request.hold is None else request.hold,
-        sensor_std=model.sensor_std if request.noise is None else options.noise(request.noise),
-    )
+    noise = None if request.noise is None else options.noise(request.noise)
+    changes = {
+        k: x for k, x in {"hold": request.hold, "sensor_std": noise}.items() if x is not None
+    }
+    return model.replace(**changes) if changes else model
 
 
 def is_file(spec: str) -> bool:
@@ -127,10 +121,12 @@ def load(spec: str, params: dict[str, float]) -> tuple[Model, str]:
         return _from_gymnasium(spec[4:], params), re.sub(r"[^\w.-]", "_", spec[4:])
     if path.endswith(".py") and name:
         model = _build(_from_file(Path(path), name), params, name)
-        return model.replace(name=model.name or name), name
+        return (
+            model if model.name or not hasattr(model, "replace") else model.replace(name=name)
+        ), name
     if is_file(spec):
         return _build(gp.load(spec), params, spec), Path(spec).stem.removesuffix("-model")
-    if spec.lower().endswith(".txt"):
+    if spec.lower().endswith((".txt", ".map")):
         return _from_drawing(Path(spec), params), Path(spec).stem
     raise ValueError(
         f"unknown model {spec!r}; give {', '.join(BUILT_IN)}, MODEL.nc, MAZE.txt, gym:ID "

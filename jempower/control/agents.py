@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jempower.base import AnyArray
+from jempower.checks import as_key
 from jempower.numerics.xla import at_least, greatest
 
 
@@ -40,8 +41,10 @@ class Agent(eqx.Module):
     `memory, decision = agent.step(memory, state)`.
     """
 
-    def __hash__(self) -> int:
-        return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # jax.jit hashes a bound method, and so its object. Arrays have no hash.
+        cls.__hash__ = object.__hash__  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         shown = [
@@ -57,13 +60,6 @@ class Agent(eqx.Module):
     @abc.abstractmethod
     def step(self, memory: Any, state: Any) -> tuple[Any, Decision]:
         """Choose an action at this state."""
-
-
-def as_key(key: Any) -> Array:
-    """A typed key, from one, from a raw one, or from a seed."""
-    if jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key):
-        return key
-    return jax.random.wrap_key_data(key) if jnp.ndim(key) else jax.random.key(key)
 
 
 def best(scores: Float[Array, " action"], draw: Array, margin: ArrayLike = 0.0) -> Int[Array, ""]:

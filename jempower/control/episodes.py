@@ -1,6 +1,5 @@
 """Whole episodes, compiled, and their files."""
 
-import functools
 import json
 import math
 import os
@@ -13,13 +12,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jempower import __version__, checks, storage
-from jempower.base import AnyArray, Status
-from jempower.control.agents import Agent, as_key
-from jempower.models.simulator import Simulator
-from jempower.quantities.empowerment import Model, require_model
-from jempower.runtime.batching import on_one_core
-from jempower.runtime.workers import run_chunks, thread_count
+from jempower import __version__, checks, plot, storage
+from jempower.base import AnyArray, Model, PyTree, Status
+from jempower.checks import as_key
+from jempower.control.agents import Agent
+from jempower.numerics.programs import Facts, is_key
+from jempower.quantities.empowerment import require_model
+from jempower.runtime import batching, devices, kernels
+from jempower.runtime.workers import run_chunks
 from jempower.shortfalls import warn_once
 
 if TYPE_CHECKING:
@@ -60,12 +60,10 @@ class Episode(eqx.Module):
         if self.scores.ndim == 1:
             raise IndexError("this is one episode; index its .states or .actions")
         arrays = self.states, self.actions, self.scores, self.errors, self.status
-        return Episode(*(x[index] for x in arrays), world=self.world)  # type: ignore[misc]
+        return Episode(*jax.tree.map(lambda x: x[index], arrays), world=self.world)  # type: ignore[misc]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw one episode, and return the axes. See `jempower.plot.episode`."""
-        from jempower import plot
-
         return plot.episode(self, ax)
 
     def to_xarray(self) -> "xarray.Dataset":
@@ -94,67 +92,84 @@ class Episode(eqx.Module):
         storage.save(self.to_xarray(), path)
 
 
-def _advance(world: Model, agent: Agent, carry: tuple, _: Any = None) -> tuple[tuple, tuple]:
-    memory, state, key = carry
+def move(world: Model, state: PyTree, action: Any, key: Array) -> tuple[Array, PyTree]:
+    """The key to keep, and the next state. After a failure it stays where it fell."""
     key, used = jax.random.split(key)
-    memory, decision = agent.step(memory, state)
-    after = world.sample(state, decision.action, used).astype(state.dtype)
-    if isinstance(world, Simulator):  # After a failure it stays where it fell.
-        after = jnp.where(world.has_failed(state), state, after)
-    record = (
-        after,
-        decision.action,
-        decision.score,
-        jnp.asarray(decision.error),
-        jnp.asarray(decision.status, jnp.int8),
+    after, failed = world.sample(state, action, used), world.has_failed(state)
+    if not world.can_fail:
+        return key, jax.tree.map(lambda old, new: new.astype(old.dtype), state, after)
+    return key, jax.tree.map(
+        lambda old, new: lax.select(failed, old, new.astype(old.dtype)), state, after
     )
-    return (memory, after, key), record
 
 
-@jax.jit
-def _begin(agent: Agent, state: Array, key: Array, number: Array) -> tuple:
+def _begin(agent: Agent, state: PyTree, key: Array, number: Array) -> tuple:
     own, world = jax.random.split(jax.random.fold_in(key, number))
     return agent.init(own), state, world
 
 
-def _stretch(world: Model, agent: Agent, carry: tuple, steps: Array, lockstep: bool) -> tuple:
-    """Up to `STRETCH` steps. Their number is traced, so that one kernel serves every length."""
-    advance = jax.jit(functools.partial(_advance, world, agent))
-    advance = jax.vmap(advance) if lockstep else advance
-    shapes = jax.eval_shape(advance, carry)[1]
+def _steps(world: Model, agent: Agent, carry: tuple, count: Any, room: int) -> tuple:
+    """`count` steps, with records for `room`. If it is traced, one kernel serves every length."""
+
+    @jax.jit
+    def advance(memory: Any, state: PyTree, key: Array) -> tuple[tuple, tuple]:
+        memory, choice = agent.step(memory, state)
+        key, after = move(world, state, choice.action, key)
+        status = jnp.asarray(choice.status, jnp.int8)
+        return (memory, after, key), (after, choice.action, choice.score, choice.error, status)
 
     def store(index: Array, both: tuple) -> tuple:
-        carry, record = advance(both[0])
+        carry, record = advance(*both[0])
         return carry, jax.tree.map(lambda all_, one: all_.at[index].set(one), both[1], record)
 
-    blank = jax.tree.map(lambda x: jnp.zeros((STRETCH, *x.shape), x.dtype), shapes)
-    return lax.fori_loop(0, steps, store, (carry, blank))
+    shapes = jax.eval_shape(advance, *carry)[1]
+    blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), shapes)
+    return lax.fori_loop(0, count, store, (carry, blank))
+
+
+@kernels.kernel
+def _begin_all(agent: Agent, starts: PyTree, key: Array, numbers: Array) -> tuple:
+    return jax.vmap(_begin, (None, 0, None, 0))(agent, starts, key, numbers)
+
+
+@kernels.kernel
+def _stretch(world: Model, agent: Agent, carries: tuple, count: Array, *, code: str) -> tuple:
+    return batching.each(lambda carry: _steps(world, agent, carry, count, STRETCH), carries)
 
 
 def _on_host(
-    world: Model, agent: Agent, starts: np.ndarray, steps: int, key: Array, progress: bool | None
-) -> list[np.ndarray]:
+    world: Model, agent: Agent, starts: PyTree, steps: int, key: Array, facts: Facts, progress: Any
+) -> tuple:
     """[episode, step, ...]. A CPU gives each core an episode; an accelerator runs all at once."""
-    lockstep, records = jax.default_backend() != "cpu", {}
-    begin = jax.vmap(_begin, (None, 0, None, 0)) if lockstep else _begin
+    records = {}
 
     def work(first: int, stop: int, report: Any) -> None:
-        numbers = np.arange(first, stop) if lockstep else np.array(first)
-        carry, parts = begin(agent, starts[numbers], key, numbers), []
+        numbers, parts = np.arange(first, stop), []
+        carries = _begin_all(agent, jax.tree.map(lambda x: x[numbers], starts), key, numbers)
         for done in range(0, steps, STRETCH):
             count = min(STRETCH, steps - done)
-            carry, record = on_one_core(_stretch, "lockstep")(world, agent, carry, count, lockstep)
-            parts.append([np.asarray(x)[:count] for x in record])
+            carries, record = _stretch(world, agent, carries, count, code=facts.digest)
+            parts.append(jax.tree.map(lambda x, count=count: _to_host(x)[:, :count], record))
             report(count / steps * (stop - first))
-        whole = map(np.concatenate, zip(*parts, strict=True))
-        records[first] = [x.swapaxes(0, 1) if lockstep else x[None] for x in whole]
+        records[first] = _joined(parts, 1)
 
-    models = world, getattr(agent, "model", None)
-    threads = thread_count(*(getattr(model, "code", "") for model in models))
-    run_chunks(work, len(starts), 1024 if lockstep else 1, progress, "Episodes", threads)
-    return list(map(np.concatenate, zip(*map(records.get, sorted(records)), strict=True)))
+    together, total = 1024 if devices.in_lockstep() else 1, len(jax.tree.leaves(starts)[0])
+    run_chunks(work, total, together, progress, "Episodes", devices.thread_count(facts.factorises))
+    return _joined([records[first] for first in sorted(records)], 0)
 
 
+def _to_host(x: Array) -> AnyArray:
+    return x if is_key(x) else np.asarray(x)
+
+
+def _joined(parts: list[Any], axis: int) -> Any:
+    def join(*xs: AnyArray) -> AnyArray:
+        return (np if all(isinstance(x, np.ndarray) for x in xs) else jnp).concatenate(xs, axis)
+
+    return jax.tree.map(join, *parts)
+
+
+@checks.standard_promotion()
 def run(
     world: Model,
     agent: Agent,
@@ -181,33 +196,30 @@ def run(
         checks.whole_number(steps, "steps"),
         as_key(key),
     )
-    batch, each = np.split(np.array(start.shape, int), [start.ndim - world.state_ndim])
-    if not 0 < start.size * steps <= MAX_ENTRIES:
-        kind = checks.TooLargeError if start.size else ValueError
+    shapes = [x.shape for x in jax.tree.leaves(start)]
+    batch = () if world.state_ndim is None else shapes[0][: len(shapes[0]) - world.state_ndim]
+    if not 0 < (size := sum(map(math.prod, shapes))) * steps <= MAX_ENTRIES:
+        kind = checks.TooLargeError if size else ValueError
         raise kind(f"{math.prod(batch):,} episodes of {steps:,} steps must make 1 to 2^28 numbers")
-    dtype = checks.working_dtype() if world.state_ndim else jax.dtypes.canonicalize_dtype(int)
-    starts = start.reshape(-1, *each).astype(dtype)
-    ready = jax.tree.map(
-        lambda x: (
-            x.for_kernels(each[0]) if isinstance(x, Simulator) else checks.in_working_precision(x)
-        ),
-        (world, agent),
-        is_leaf=lambda x: isinstance(x, Simulator),
-    )
-    if traced := checks.is_traced(ready, starts, key) or checks.under_jit():
+    starts = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(batch) :]), start)
+    starts, facts = checks.in_working_precision(starts), Facts()
 
-        def one(start: tuple) -> tuple:
-            carry = _begin(ready[1], start[0], key, start[1])
-            return lax.scan(functools.partial(_advance, *ready), carry, length=steps)[1]
+    def ready(part: Any) -> Any:
+        nonlocal facts
+        if isinstance(part, Model):
+            part, own = part.ready(jax.tree.map(lambda x: x[0], starts))
+            facts = facts.join(own)
+        return checks.in_working_precision(part)
 
-        lanes = None if jax.default_backend() == "cpu" else len(starts)
-        records = lax.map(one, (starts, jnp.arange(len(starts))), batch_size=lanes)
+    both = jax.tree.map(ready, (world, agent), is_leaf=lambda x: isinstance(x, Model))
+    if traced := checks.is_traced(both, starts, key) or checks.under_trace():
+        carries = _begin_all(both[1], starts, key, np.arange(math.prod(batch)))
+        records = batching.each(lambda carry: _steps(*both, carry, steps, steps)[1], carries)  # type: ignore[call-arg]
     else:
-        records = _on_host(*ready, starts, steps, key, progress)  # type: ignore[call-arg]
-    states = (jnp if traced else np).concatenate([starts[:, None], records[0]], 1)
-    episode = Episode(
-        *(x.reshape(*batch, *x.shape[1:]) for x in (states, *records[1:])), world=world
-    )  # type: ignore[misc]
+        records = _on_host(*both, starts, steps, key, facts, progress)  # type: ignore[call-arg]
+    states = _joined([jax.tree.map(lambda x: x[:, None], starts), records[0]], 1)
+    arrays = jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), (states, *records[1:]))
+    episode = Episode(*arrays, world=world)  # type: ignore[misc]
     if not traced:
         codes, counts = np.unique(episode.status, return_counts=True)
         warn_once(

@@ -1,45 +1,41 @@
 """Control with continuous actions: push up the slope of the linearised empowerment."""
 
-import functools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray, Result
+from jempower.base import Result
 from jempower.control.agents import Agent, Decision
 from jempower.models.simulator import Simulator
-from jempower.quantities import linearised
 from jempower.quantities.empowerment import one_state
+from jempower.quantities.linearised import Linearised, idle_action
+from jempower.runtime import kernels
+from jempower.runtime.executor import Executor
 
 
 class Gradient(Agent):
     model: Simulator
-    power: AnyArray
-    horizon: int = eqx.field(static=True)
+    quantity: Linearised
 
-    __hash__ = Agent.__hash__
-
+    @checks.standard_promotion()
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
-        state = one_state(self.model, state).astype(checks.working_dtype())
-        ready = linearised.LinearLookahead(self.model, len(state), self.horizon, None, self.power)
-        settings = checks.in_working_precision((ready.power, ready.tol))
-        return _decide(ready.model, *settings, memory, state, self.horizon)  # type: ignore[call-arg]
+        state = one_state(self.model, state)
+        return _decide(self.model.ready(state)[0], self.quantity, memory, state)
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
+@kernels.kernel
 def _decide(
-    model: Simulator, power: Array, tol: Array, key: Array, state: Array, horizon: int
+    model: Simulator, quantity: Linearised, key: Array, state: Array
 ) -> tuple[Array, Decision]:
-    actions = model.actions.astype(state.dtype)
-    idle = jnp.clip(0, actions.min(0), actions.max(0))
+    actions, idle = model.actions.astype(state.dtype), idle_action(model)
+    executor = Executor(quantity, model, state)
 
     def ahead(action: Array) -> tuple[tuple[Array, Array], Result]:
         after = model.step(state, action)
-        result = linearised.solve(model, after, power, tol, horizon)
+        result = executor.solve(executor.prepare(after), quantity.default_tol, None)
         return (result.value, after), result
 
     # Forward mode, since controls are few, and reverse mode would store the whole path.
@@ -57,11 +53,11 @@ def gradient(model: Simulator, horizon: int, *, power: ArrayLike = 1.0) -> Agent
 
     The empowerment is that of `empowerment(..., power=power)`, and a control's range runs from its
     least to its greatest value in the model's `actions`. The rule is that of Tiomkin, Nemenman,
-    Polani and Tishby (2024). It needs short steps.
+    Polani and Tishby (2024). It needs short steps. It looks past `terminal`, since wherever doing
+    nothing would fail, that empowerment is 0 and has no slope.
     """
     if not isinstance(model, Simulator):
         raise TypeError(
             f"continuous actions need a Simulator or a learned model, got {model!r:.60}"
         )
-    horizon = checks.whole_number(horizon, "horizon")
-    return Gradient(model, checks.scalars({"power": power}, {})["power"], horizon)
+    return Gradient(model.replace(terminal=None), Linearised(horizon, power))

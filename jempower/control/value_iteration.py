@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower import checks
+from jempower import checks, plot
 from jempower.base import AnyArray
 from jempower.control.agents import Agent, Decision, best, next_draw
 from jempower.maps.grid import Grid
@@ -18,9 +19,10 @@ from jempower.maps.interpolation import Cell
 from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 from jempower.quantities.empowerment import one_state
+from jempower.runtime import kernels
 from jempower.shortfalls import warn_once
 
-MAX_SWEEPS, MAX_ENTRIES = 10_000, 2**27
+MAX_SWEEPS = 10_000
 
 
 class ValueIteration(Agent):
@@ -32,37 +34,34 @@ class ValueIteration(Agent):
     """
 
     model: Simulator
+    labels: tuple[str, ...] = eqx.field(static=True)
     cost: Function
     grid: Grid
     discount: AnyArray
     values: AnyArray
     error: AnyArray
 
-    __hash__ = Agent.__hash__
-
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
-        state = one_state(self.model, state).astype(checks.working_dtype())
-        return _decide(checks.in_working_precision(self), memory, state)
+        state = one_state(self.model, state)
+        return _decide(self, memory, state)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw minus the cost-to-go, so that good states are bright, and return the axes."""
-        from jempower.plot.maps import draw_grid
-
-        labels = self.model.labels(len(self.grid.axes))
-        return draw_grid(ax, self.grid, -np.asarray(self.values), labels, "minus the cost-to-go")
+        labels = self.labels
+        return plot.grid(ax, self.grid, -np.asarray(self.values), labels, "minus the cost-to-go")
 
 
 def _successors(agent: ValueIteration, state: Array) -> tuple[Float[Array, " action"], Cell]:
     """Each action's cost, and the cell that it leads to."""
     model = agent.model
     after = jax.vmap(model.step, (None, 0))(state, jnp.asarray(model.actions))
-    costs = jax.vmap(agent.cost)(after).astype(state.dtype)
+    costs = jax.vmap(agent.cost.__call__)(after).astype(state.dtype)
     if costs.shape != (model.num_actions,):
         raise ValueError(f"cost must return one number, got shape {costs.shape[1:]}")
     return costs, Cell.of(agent.grid, model.periods or [None] * len(state), after)
 
 
-@jax.jit
+@kernels.kernel
 def _decide(agent: ValueIteration, key: Array, state: Array) -> tuple[Array, Decision]:
     key, draw = next_draw(key)
     costs, cells = _successors(agent, state)
@@ -71,7 +70,7 @@ def _decide(agent: ValueIteration, key: Array, state: Array) -> tuple[Array, Dec
     return key, Decision(agent.model.actions[index], index, scores[index], agent.error)
 
 
-@jax.jit
+@kernels.kernel
 def _iterate(agent: ValueIteration, states: Array, tol: Array) -> tuple:
     costs, cells = jax.vmap(functools.partial(_successors, agent), out_axes=-1)(states)
     reach = agent.discount / (1 - agent.discount)
@@ -114,13 +113,16 @@ def value_iteration(
         )
     if not 0 < discount < 1:
         raise ValueError(f"discount must lie between 0 and 1, got {discount}")
-    if (entries := grid.size * model.num_actions * len(names)) > MAX_ENTRIES:
-        raise checks.TooLargeError(
-            f"the successors of {grid.size:,} states are {entries:.2g} numbers, and the limit is "
-            f"{MAX_ENTRIES:.2g}; use a coarser grid"
-        )
+    entries = grid.size * model.num_actions * len(names)
+    checks.require_room(entries, f"the successors of {grid.size:,} states", "use a coarser grid")
     grid, aim = Grid(**{name: grid.axes[name] for name in names}), checks.tolerance(tol, 0)
-    parts = model.for_kernels(len(names)), Function.of(cost, "cost"), grid, discount
+    parts = (
+        model.ready(np.zeros(len(names)))[0],
+        model.labels(len(names)),
+        Function.of(cost, "cost").bound(np.zeros(len(names)))[0],
+        grid,
+        discount,
+    )
     blank = ValueIteration(*parts, np.zeros(grid.shape), 0.0)
     values, error = jax.device_get(_iterate(blank, grid.states(names, np.arange(grid.size)), aim))
     if not np.isfinite(values).all():

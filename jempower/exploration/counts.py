@@ -8,22 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jempower.models.sparse import compressed
-from jempower.numerics.xla import stored
+from jempower.numerics.xla import get, put, stored
 
 MOST = np.uint32(2**32 - 1)
 # Edges are summed so many at a time, up to the last in use.
 CHUNK = 2048
-
-
-def put(array: Array, index: Array, value: Any) -> Array:
-    """array.at[index].set(value), in the form that XLA can compile into a scalar loop."""
-    value = jnp.asarray(value, array.dtype)
-    return lax.dynamic_update_index_in_dim(array, value, index.astype(jnp.uint32), 0)
-
-
-def get(array: Array, index: Array) -> Array:
-    """array[index], for an index that is not negative."""
-    return lax.dynamic_index_in_dim(array, index.astype(jnp.uint32), keepdims=False)
 
 
 class Counts(NamedTuple):

@@ -116,8 +116,8 @@ def _doubt(weight: Array) -> Array:
     return jnp.where(weight < 8, exact, 1 / 2 - 1 / (12 * weight) + 1 / (120 * weight**3))
 
 
-def doubt_step(same: Array, outcomes: int) -> Array:
-    """How a row's sum of doubts moves when an outcome that was seen `same` times is seen again."""
+def surprise_step(same: Array, outcomes: int) -> Array:
+    """How a row's sum of surprises moves when an outcome that was seen `same` times is seen again."""
     weight = same.astype(float) + 1 / outcomes
     return _doubt(weight + 1) - _doubt(weight)
 
@@ -136,10 +136,12 @@ def chance_of_noise(total: Array, varied: Array, outcomes: int, prior: Array) ->
     return jnp.where(varied, 1, prior * repeats / (prior * repeats + 1 - prior))
 
 
-def expected_gain(total: Array, varied: Array, doubts: Array, outcomes: int, prior: Array) -> Array:
-    """`information_gain`, from whether two outcomes were seen, and the sum of `doubt_step`s."""
+def expected_gain(
+    total: Array, varied: Array, surprises: Array, outcomes: int, prior: Array
+) -> Array:
+    """`information_gain`, from whether two outcomes were seen, and the sum of `surprise_step`s."""
     weight, each = total.astype(float) + 1, jnp.array(1 / outcomes)
-    dirichlet = (doubts + outcomes * _doubt(each) - _doubt(weight)) / weight
+    dirichlet = (surprises + outcomes * _doubt(each) - _doubt(weight)) / weight
     noisy, new = chance_of_noise(total, varied, outcomes, prior), (1 - each) / weight
     # The entropy of the next outcome, less what is expected of it once the row is known.
     either = _binary_entropy(noisy * new) - noisy * _binary_entropy(new)
@@ -149,9 +151,9 @@ def expected_gain(total: Array, varied: Array, doubts: Array, outcomes: int, pri
 @jax.jit
 def _information_gain(counts: Array, prior: Array) -> Array:
     each = jnp.array(1 / len(counts))
-    doubts = (_doubt(counts.astype(float) + each) - _doubt(each)).sum()
+    surprises = (_doubt(counts.astype(float) + each) - _doubt(each)).sum()
     total, varied = counts.sum(dtype=counts.dtype), (counts > 0).sum() > 1
-    return expected_gain(total, varied, doubts, len(counts), prior)
+    return expected_gain(total, varied, surprises, len(counts), prior)
 
 
 def information_gain(counts: Any, *, noisy: ArrayLike = 1.0) -> Array:

@@ -13,14 +13,14 @@ from jaxtyping import Array, Float
 
 from jempower import checks
 from jempower.base import AnyArray
-from jempower.control.agents import Agent, Decision, best
-from jempower.exploration.counts import get
+from jempower.control.agents import Decision, best
 from jempower.exploration.outline import outline_of
 from jempower.exploration.tabular import Explorer, Memory, TabularExplorer, row_of, sizes
 from jempower.maps.grid import Grid
 from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 from jempower.numerics.angles import turns
+from jempower.numerics.xla import get
 from jempower.quantities.empowerment import one_state
 
 
@@ -74,7 +74,6 @@ class RMAX(Explorer):
     shape: tuple[int, ...] = eqx.field(static=True)
 
     label = "rmax"
-    __hash__ = Agent.__hash__
 
     def init(self, key: Array | int = 0) -> Memory:
         return self.cells.init(key)
@@ -82,6 +81,7 @@ class RMAX(Explorer):
     def restart(self, memory: Memory) -> Memory:
         return self.cells.restart(memory)
 
+    @checks.standard_promotion()
     def step(self, memory: Memory, state: Any) -> tuple[Memory, Decision]:
         return _step(checks.in_working_precision(self), memory, one_state(self.outline, state))
 
@@ -125,7 +125,7 @@ def rmax(
     centres = Grid(**{name: (x[1:] + x[:-1]) / 2 for name, x in edges.axes.items()})
     counted = sizes(centres.size, outline.num_actions, 32 * centres.size * outline.num_actions)
     costs = np.array(
-        jax.vmap(Function.of(cost, "cost"))(
+        jax.vmap(Function.of(cost, "cost").__call__)(
             centres.states(tuple(edges.axes), np.arange(centres.size))
         ),
         float,

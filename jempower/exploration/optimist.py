@@ -1,6 +1,5 @@
 """Exploring a continuous system by the empowerment of a model that is learned online."""
 
-import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,7 +10,8 @@ from jaxtyping import Array
 
 from jempower import checks
 from jempower.base import Result
-from jempower.control.agents import Agent, Decision, as_key, best, next_draw
+from jempower.checks import as_key
+from jempower.control.agents import Decision, best, next_draw
 from jempower.control.greedy import successor_values
 from jempower.exploration.outline import outline_of
 from jempower.exploration.tabular import Explorer
@@ -21,8 +21,10 @@ from jempower.gp.model import LearnedModel, Recipe, learn
 from jempower.gp.transitions import Transitions
 from jempower.models.simulator import Simulator
 from jempower.quantities import tree
-from jempower.quantities.continuous import ContinuousLookahead
 from jempower.quantities.empowerment import one_state
+from jempower.quantities.open_loop import OpenLoop
+from jempower.runtime import kernels
+from jempower.runtime.executor import Executor
 
 # A model is searched again after `refit_every` steps, or once its data has grown by this share.
 REFIT_GROWTH = 0.1
@@ -40,21 +42,20 @@ class Experience(NamedTuple):
     key: Array
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
-def _decide(model: LearnedModel, key: Array, state: Array, horizon: int) -> tuple[Array, Decision]:
-    lookahead, actions = (
-        ContinuousLookahead(model, len(state), horizon, TOL, None, None),
-        model.actions,
-    )
-    ceiling, first = np.log(lookahead.count), jnp.zeros(())
+@kernels.kernel
+def _decide(
+    model: LearnedModel, key: Array, state: Array, *, horizon: int
+) -> tuple[Array, Decision]:
+    executor, actions = Executor(OpenLoop(horizon), model, state, TOL), model.actions
+    ceiling, first = horizon * np.log(model.num_actions), jnp.zeros(())
     if model.sensor is None:  # What is not known of the step itself counts too.
-        doubts = jax.vmap(model.latent_std, (None, 0))(state, actions) / model.sensor_std
-        first = 0.5 * jnp.log1p(doubts**2).sum(1)
+        unknown = jax.vmap(model.latent_std, (None, 0))(state, actions) / model.sensor_std
+        first = 0.5 * jnp.log1p(unknown**2).sum(1)
 
     def optimistic(found: Result) -> Array:
         return ceiling - (ceiling - found.value) * jnp.exp(-(found.uncertainty + first))
 
-    found, (key, draw) = successor_values(lookahead, state, optimistic), next_draw(key)
+    found, (key, draw) = successor_values(executor, state, key, optimistic), next_draw(key)
     scores = optimistic(found)
     index = best(scores, draw, 1e-4)
     return key, Decision(
@@ -71,7 +72,6 @@ class Optimist(Explorer):
     recipe: Recipe = eqx.field(static=True)
 
     label = "optimistic"
-    __hash__ = Agent.__hash__
 
     def init(self, key: Array | int = 0) -> Experience:
         return Experience(None, (), None, 0, as_key(key))
@@ -114,6 +114,7 @@ class Optimist(Explorer):
             return memory._replace(model=model)
         return memory._replace(model=model.relearned(model.transitions, search=True), fitted=count)
 
+    @checks.standard_promotion()
     def step(self, memory: Experience, state: Any) -> tuple[Experience, Decision]:
         if checks.is_traced(self, memory, state):
             raise TypeError("this explorer fits its model on the host, so it cannot be traced")
@@ -125,10 +126,8 @@ class Optimist(Explorer):
             index = int(float(draw) * len(actions))
             decision = Decision(actions[index], index, self.horizon * np.log(len(actions)))
         else:
-            ready = memory.model.for_kernels(len(state), self.horizon)
-            key, decision = _decide(
-                ready, memory.key, state.astype(checks.working_dtype()), self.horizon
-            )
+            ready = memory.model.ready(state)[0]
+            key, decision = _decide(ready, memory.key, state, horizon=self.horizon)
         return memory._replace(
             last=(state, np.ravel(actions[int(decision.index)])), key=key
         ), decision

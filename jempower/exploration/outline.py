@@ -2,6 +2,7 @@
 
 from jaxtyping import Array
 
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 
 HIDDEN = "step", "params", "process_std", "log", "report", "recipe"
@@ -14,7 +15,7 @@ def outline_of(like: Simulator) -> Simulator:
             f"expected a Simulator to take the actions and the sensor from, got {like!r:.60}"
         )
     known = {key: x for key, x in like.options().items() if key not in HIDDEN}
-    return Simulator(_unknown, **known)
+    return Simulator(Function.built_in(_unknown), **known)
 
 
 def _unknown(state: Array, action: Array) -> Array:

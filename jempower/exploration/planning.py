@@ -9,18 +9,19 @@ import abc
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.control.agents import Agent, best
+from jempower.control.agents import best
 from jempower.exploration import estimates, gains
-from jempower.exploration.counts import Counts, get, put
+from jempower.exploration.counts import Counts
 from jempower.exploration.tabular import NEVER, Memory, TabularExplorer, row_of, sizes
 from jempower.models.tabular import TabularMDP
-from jempower.numerics.xla import greatest, stored
+from jempower.numerics.xla import get, greatest, put, stored
 from jempower.quantities import tree
 from jempower.quantities.empowerment import empowerment
 from jempower.runtime import batching
@@ -46,8 +47,6 @@ class Values(NamedTuple):
 class Planner(TabularExplorer):
     # The share of the rate that staying in place must earn. Rewards that fade call for less than 1.
     worthwhile: ClassVar[float] = 0.999
-
-    __hash__ = Agent.__hash__
 
     def _score(self, reward: Array, leaving: Array, future: Array) -> Array:
         """Of repeating an action until it leaves the state. `future` sums over the exits."""
@@ -122,30 +121,28 @@ class Planner(TabularExplorer):
 
 
 class Informed(Planner):
-    """`extra` is each pair's sum of doubts, and each state's share of pairs that seem noisy."""
+    """`extra` is each pair's sum of surprises, and each state's share of pairs that seem noisy."""
 
     worthwhile: ClassVar[float] = 0.9
     label = "planner"
-
-    __hash__ = Agent.__hash__
 
     def _first(self) -> tuple[Array, Array]:
         return jnp.zeros(self.num_states * self.num_actions), jnp.ones(self.num_states) / 2
 
     def _reward(self, extra: Any, pair: Array, total: Array, same: Array) -> tuple[Array, Any]:
-        doubts = stored(get(extra[0], pair) + gains.doubt_step(same, self.num_states))
+        surprises = stored(get(extra[0], pair) + gains.surprise_step(same, self.num_states))
         after = total + (total < NEVER)
         gain = gains.expected_gain(
-            after, same < total, doubts, self.num_states, get(extra[1], pair // self.num_actions)
+            after, same < total, surprises, self.num_states, get(extra[1], pair // self.num_actions)
         )
-        return gain, (put(extra[0], pair, doubts), extra[1])
+        return gain, (put(extra[0], pair, surprises), extra[1])
 
     def _review(self, memory: Memory) -> Values:
         """Learn the shares from the pairs that were tried twice, by expectation-maximisation."""
-        (doubts, share), counts = memory.own.extra, memory.counts
+        (surprises, share), counts = memory.own.extra, memory.counts
         varied = (counts.links[counts.heads] > 0) & (counts.heads > 0)
         totals, varied, sums = (
-            x.reshape(self.num_states, -1) for x in (counts.totals, varied, doubts)
+            x.reshape(self.num_states, -1) for x in (counts.totals, varied, surprises)
         )
 
         def improve(_: int, share: Array) -> Array:
@@ -156,7 +153,7 @@ class Informed(Planner):
 
         share = lax.fori_loop(0, 3, improve, share)
         rewards = gains.expected_gain(totals, varied, sums, self.num_states, share[:, None]).ravel()
-        return memory.own._replace(rewards=rewards, extra=(doubts, share))
+        return memory.own._replace(rewards=rewards, extra=(surprises, share))
 
 
 class Empowered(Planner):
@@ -165,7 +162,6 @@ class Empowered(Planner):
     horizon: int = eqx.field(static=True)
 
     label = "empowered"
-    __hash__ = Agent.__hash__
 
     def _optimistic(self, known: Array, total: Array) -> Array:
         ceiling = min(self.horizon * np.log(self.num_actions), np.log(self.num_states))
@@ -192,11 +188,13 @@ class Empowered(Planner):
         table = estimates.shrink(dense.reshape(count, -1, count), jnp)
         model = TabularMDP(table + (table.sum(2, keepdims=True) == 0) * jnp.eye(count)[:, None])
 
-        def solve(state: Array, _: None) -> tuple[Array, None]:
-            return empowerment(model, state, self.horizon, tol=0.01).value, None
+        def solve(operand: tuple) -> Array:
+            return empowerment(*operand, self.horizon, tol=0.01).value
 
-        found = batching.run_on(solve, jnp.arange(count), stale, batching.Spread())
-        known = jnp.where(stale, found, known)
+        redo = jax.vmap(
+            lambda needed, state, old: batching.only_if(needed, solve, (model, state), old)
+        )
+        known = redo(stale, jnp.arange(count), known)
         rewards = self._optimistic(known.repeat(self.num_actions), counts.totals)
         return memory.own._replace(rewards=rewards, extra=(known, jnp.where(stale, now, then)))
 

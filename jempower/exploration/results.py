@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jempower import __version__, storage
+from jempower import __version__, plot, storage
+from jempower.base import Model
 from jempower.exploration import estimates
 from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model
 
 if TYPE_CHECKING:
     import xarray
@@ -62,8 +62,6 @@ class Exploration:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the curves and the states visited. See `jempower.plot.exploration`."""
-        from jempower import plot
-
         return plot.exploration([self], ax)
 
     def to_xarray(self) -> "xarray.Dataset":

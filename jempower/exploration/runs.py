@@ -13,14 +13,17 @@ from jaxtyping import Array
 from threadpoolctl import threadpool_limits
 
 from jempower import checks
-from jempower.control.agents import as_key
+from jempower.base import Model
+from jempower.checks import as_key
+from jempower.control.episodes import move
 from jempower.exploration import tabular_runs
 from jempower.exploration.results import Exploration
 from jempower.exploration.tabular import Explorer, TabularExplorer
 from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model, one_state
+from jempower.quantities.empowerment import one_state
+from jempower.runtime import kernels
 from jempower.runtime.workers import progress_bar, run_chunks
 from jempower.shortfalls import warn_once
 
@@ -47,9 +50,9 @@ def _episodes(
     advance: Callable[[float], None],
 ) -> Iterator[dict[str, Any]]:
     """After each episode, the states of all so far, and their costs."""
-    ready, start = world.for_kernels(len(start)), start.astype(checks.working_dtype())
+    ready, start = world.ready(start)[0], start.astype(checks.working_dtype())
     runs: list[tuple] = [(explorer.init(own), key, []) for own, key in map(jax.random.split, keys)]
-    price = jax.jit(jax.vmap(jax.vmap(Function.of(cost, "cost")))) if cost else None
+    price = cost and jax.jit(jax.vmap(jax.vmap(Function.of(cost, "cost").__call__)))
 
     def work(steps: int, seed: int, _: int, report: Callable) -> None:
         (memory, key, paths), state, path = runs[seed], start, []
@@ -77,10 +80,9 @@ def _episodes(
         }
 
 
-@jax.jit
+@kernels.kernel
 def _move(world: Simulator, state: Array, action: Array, key: Array) -> tuple[Array, Array, Array]:
-    key, used = jax.random.split(key)
-    after = world.sample(state, action, used)
+    key, after = move(world, state, action, key)
     return key, after, world.has_failed(after)
 
 
@@ -146,6 +148,7 @@ def stream(
             yield Exploration(world, explorer.label, times[:count], count == len(times), **parts)
 
 
+@checks.standard_promotion()
 def run(world: Model, explorer: Explorer, steps: int, **options: Any) -> Exploration:
     """Let an explorer learn a world, once for each of several seeds, on all cores.
 

@@ -12,11 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from jempower import checks
 from jempower.base import AnyArray
-from jempower.control.agents import Agent, Decision, as_key, best
+from jempower.checks import as_key
+from jempower.control.agents import Agent, Decision, best
 from jempower.exploration import estimates, gains
-from jempower.exploration.counts import Counts, get, put
+from jempower.exploration.counts import Counts
 from jempower.models.tabular import TabularMDP
-from jempower.numerics.xla import greatest, stored
+from jempower.numerics.xla import get, greatest, put, stored
 from jempower.runtime.batching import only_if
 
 MAX_PAIRS = MAX_CAPACITY = 2**27
@@ -27,7 +28,6 @@ class Explorer(Agent):
     """An agent that learns from each state that follows its last decision."""
 
     label = "explorer"  # in results and pictures
-    __hash__ = Agent.__hash__
 
     @abc.abstractmethod
     def restart(self, memory: Any) -> Any:
@@ -56,8 +56,6 @@ class TabularExplorer(Explorer):
     num_states: int = eqx.field(static=True)
     num_actions: int = eqx.field(static=True)
     capacity: int = eqx.field(static=True)
-
-    __hash__ = Agent.__hash__
 
     def _blank(self) -> Any:
         return None
@@ -96,6 +94,7 @@ class TabularExplorer(Explorer):
         ended = -2 - memory.pair // self.num_actions
         return memory._replace(pair=jnp.where(memory.pair >= 0, ended, memory.pair))
 
+    @checks.standard_promotion()
     def step(self, memory: Memory, state: Any) -> tuple[Memory, Decision]:
         if not checks.is_traced(state):
             state = checks.whole_number(np.asarray(state)[()], "state", 0)
@@ -171,7 +170,6 @@ def any_action(draw: Array, actions: int) -> Array:
 
 class Random(TabularExplorer):
     label = "random"
-    __hash__ = Agent.__hash__
 
     def choose(self, own: None, state: Array, draws: Array) -> tuple[Array, Array]:
         return any_action(draws[0], self.num_actions), jnp.zeros(())
@@ -187,8 +185,6 @@ class RDIA(TabularExplorer):
     learning_rate: AnyArray
     discount: AnyArray
     randomness: AnyArray
-
-    __hash__ = Agent.__hash__
 
     @property
     def label(self) -> str:  # type: ignore[override]

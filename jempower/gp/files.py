@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import Any
 
 import numpy as np
 
@@ -64,6 +65,11 @@ def load(path: str | os.PathLike) -> LearnedModel:
     """Read a model that `LearnedModel.save` or `jempower fit` wrote. This runs no code."""
     data = storage.load(path, FORMAT, FORMAT_VERSION)
     storage.require_variables(data, list(DIMENSIONS), path)
+    with storage.reading(path):
+        return _from_dataset(data)
+
+
+def _from_dataset(data: Any) -> LearnedModel:
     x = {name: data[name].transpose(*dims).values for name, dims in DIMENSIONS.items()}
     settings = json.loads(data.attrs["settings"])
     hyper = Hyperparameters(*(x[name] for name in Hyperparameters._fields))

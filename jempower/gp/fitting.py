@@ -11,6 +11,7 @@ from jempower.gp.dynamics import Dynamics
 from jempower.gp.excitation import require_excitation
 from jempower.gp.model import LearnedModel, Recipe, learn
 from jempower.gp.transitions import Transitions
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator, as_periods
 from jempower.shortfalls import warn_once
 
@@ -96,7 +97,9 @@ def fit(
     options |= {"sensor_std": sensor_std, "periods": periods}
     options = {"region": _region(data, periods), "name": "learned model"} | options
     step = Dynamics(periods)
-    Simulator(step, planned, **options)  # A wrong option is refused before the work.
+    Simulator(
+        Function.built_in(step), planned, **options
+    )  # A wrong option is refused before the work.
     if check_excitation:
         columns = ("action",) if controls == 1 else (f"action {k}" for k in range(controls))
         require_excitation(data, periods, tuple(columns))

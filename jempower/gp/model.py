@@ -1,7 +1,7 @@
 """Dynamics learned from transitions."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -16,9 +16,11 @@ from jempower.gp.dynamics import Dynamics
 from jempower.gp.posterior import MAX_CENTRES, Hyperparameters, Posterior
 from jempower.gp.report import Report
 from jempower.gp.transitions import Transitions
+from jempower.models.capture import Function
 from jempower.models.propagation import Moments
 from jempower.models.simulator import Simulator
 from jempower.numerics import float64
+from jempower.numerics.programs import Facts
 from jempower.shortfalls import warn_once
 
 FEWEST_STORED = 4096
@@ -62,6 +64,7 @@ class LearnedModel(Simulator):
     """
 
     learned: ClassVar[bool] = True
+    smooth: ClassVar[bool] = True
 
     log: Stored | None
     report: Report | None
@@ -77,9 +80,11 @@ class LearnedModel(Simulator):
         recipe: Recipe,
         **options: Any,
     ) -> None:
-        super().__init__(step, actions, **options)
+        super().__init__(
+            step if isinstance(step, Function) else Function.built_in(step), actions, **options
+        )
         self.log, self.report, self.recipe = log, report, recipe
-        if self.dynamics.rest != self._dynamics:
+        if self.dynamics.own != self._dynamics:
             raise ValueError("a learned model's periods cannot be changed; fit it again")
         controls = self.params.hyper.lengths.shape[1] - len(self._dynamics.periods)
         if self.actions.size != controls * self.num_actions:
@@ -87,9 +92,6 @@ class LearnedModel(Simulator):
                 f"each action must be {controls} number{'s' * (controls > 1)}, as in the log, but "
                 f"the actions have shape {self.actions.shape}"
             )
-
-    def __hash__(self) -> int:
-        return id(self)
 
     def __repr__(self) -> str:
         if self.log is None or checks.is_traced(self):
@@ -121,16 +123,11 @@ class LearnedModel(Simulator):
         """[dim, 2]: the low and high values at which each dimension is clipped, or infinity."""
         return self.posterior.limits.T
 
-    def for_kernels(self, dims: int, *purpose: Hashable) -> Self:
-        model = checks.in_working_precision(self)
+    def ready(self, state: Any) -> tuple[Self, Facts]:
+        model, facts = Simulator.ready(self, state)
         object.__setattr__(model, "log", None)
         object.__setattr__(model, "report", None)
-        return Simulator.for_kernels(model, dims, *purpose)
-
-    def _fingerprint(self, state: np.ndarray) -> str:
-        if self.terminal is None and self.sensor is None:  # No code of the user's can have changed.
-            return "learned"
-        return Simulator._fingerprint(self, state)
+        return model, facts._replace(substeps=1)
 
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
         return self._dynamics.exact(self.params, mean, covariance, action)
@@ -138,6 +135,7 @@ class LearnedModel(Simulator):
     def _branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
         return self._dynamics.branch(self.params, mean, covariance, actions)
 
+    @checks.standard_promotion()
     def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:
         return self._dynamics.latent_std(
             self.params, jnp.asarray(state, float), jnp.asarray(action)
@@ -193,6 +191,7 @@ class LearnedModel(Simulator):
         files.save(self, path)
 
 
+@checks.standard_promotion()
 def learn(
     data: Transitions,
     periods: tuple[float | None, ...],

@@ -8,7 +8,7 @@ import numpy as np
 from jempower import checks
 from jempower.gp import posterior as gp
 from jempower.gp.posterior import Periods
-from jempower.numerics.angles import turns
+from jempower.numerics.angles import turns, wrap
 
 FEWEST_ROWS, MOST_ROWS, MOST_INPUTS = 10, 2**24, 64
 MOST_ACTIONS = 32
@@ -54,8 +54,7 @@ class Transitions(NamedTuple):
 
     def changes(self, periods: Periods) -> np.ndarray:
         """[row, dim]. An angle takes the shorter way round."""
-        changes, turn = self.next_states - self.states, turns(periods)
-        return changes - turn * np.round(changes / np.where(turn > 0, turn, np.inf))
+        return wrap(self.next_states - self.states, turns(periods))
 
     def free(self, limits: np.ndarray) -> np.ndarray:
         """[row, dim]: whether the change is seen whole, and was not cut short by a limit."""

@@ -1,5 +1,6 @@
 """Computing a map tile by tile, on every thread of every process, in memory or into a store."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -16,9 +17,12 @@ from jempower.maps.result import EmpowermentMap
 from jempower.maps.tiles import Tiles
 from jempower.quantities.empowerment import refuse_if_too_large
 from jempower.runtime import hosts
-from jempower.runtime.workers import even_chunk, progress_bar, run_chunks, thread_count
+from jempower.runtime.workers import even_chunk, progress_bar, run_chunks
+from jempower.shortfalls import shortfalls, warn_once
 
 MAX_KEPT_BYTES = 2**31
+# A value this near its ceiling only counts outcomes.
+CEILING_MARGIN = 0.01
 # Processes meet after each thread has done this many tiles: seldom enough that they lose little by
 # waiting, and often enough that no wait runs into a time limit.
 TILES_IN_A_ROUND = 32
@@ -62,32 +66,31 @@ def _require_one_job(identity: dict[str, Any]) -> None:
             )
 
 
-def _open(job: Job, quantity: str, out: str | os.PathLike | None) -> Any:
+def _open(job: Job, out: str | os.PathLike | None) -> Any:
     """Where the tiles go. The first process decides their size."""
     processes, identity = hosts.place()[1], {}
-    chunk = even_chunk(job.total, job.lookahead.chunk, processes, job.lookahead.grain)
+    chunk = even_chunk(job.total, job.executor.chunk, processes, job.executor.grain)
     if processes > 1 or out is not None:
-        identity = job.identity() | {"quantity": quantity}
+        identity = job.identity()
         _require_one_job(identity | {"out": out is not None})
     if out is None:
         return Memory(job, int(hosts.from_first(lambda: {"chunk": chunk})["chunk"]))
     from jempower.maps import store  # Late, since Zarr and xarray are slow to import.
 
-    hosts.from_first(lambda: store.prepare(out, job, quantity, identity, chunk))
+    hosts.from_first(lambda: store.prepare(out, job, identity, chunk))
     hosts.share(lambda: store.require_visible(out))
     return store.Store(out, job)
 
 
 def compute(
-    job: Job,
-    solve: Callable[[np.ndarray], Result],
-    quantity: str,
-    progress: bool | None,
-    out: str | os.PathLike | None = None,
+    job: Job, progress: bool | None, out: str | os.PathLike | None = None, weights: bool = False
 ) -> EmpowermentMap:
-    """`solve` on every chunk of the job's states that is not yet in `out`."""
-    (me, processes), sink, chunk = hosts.place(), _open(job, quantity, out), job.lookahead.chunk
-    threads = thread_count(job.lookahead.code)
+    """Solve every state that is not yet in `out`, and warn of what missed its tolerance."""
+    (me, processes), sink, chunk = hosts.place(), _open(job, out), job.executor.chunk
+    threads, ceilings = job.executor.threads, []
+    job.executor.plan_for(job.total, job.states_at)
+    if out is not None:
+        hosts.from_first(lambda: sink.verify(job))
     plan = hosts.from_first(lambda: {"pending": sink.pending(), "threads": threads})
 
     def fill(tiles: np.ndarray, advance: Callable[[float], None]) -> dict[str, np.ndarray]:
@@ -99,9 +102,20 @@ def compute(
             span = sink.tiles.span(tile)
             for start in span[::chunk]:
                 still_wanted(0)
-                parts.append(solve(job.rows(np.arange(start, min(start + chunk, span.stop)))))
+                part = job.solve(np.arange(start, min(start + chunk, span.stop)), weights)
+                if part.ceiling is not None:
+                    ceilings.append(
+                        (
+                            np.sum(
+                                part.value
+                                > np.where(part.ceiling > 0, part.ceiling - CEILING_MARGIN, np.inf)
+                            ),
+                            len(part.value),
+                        )
+                    )
+                parts.append(dataclasses.replace(part, ceiling=None))
                 if start == 0:
-                    refuse_if_too_large(parts[0].status, job.lookahead.horizon)
+                    refuse_if_too_large(parts[0].status, job.model)
                 advance(len(parts[-1].value) * processes)
             sink.write(tile, found := join(parts))
             if processes > 1 and out is None:
@@ -126,4 +140,14 @@ def compute(
     found = sink.gather()
     if out is not None:
         hosts.from_first(lambda: sink.mark(complete=True))
-    return job.result(found, quantity)
+    result = job.result(found)
+    remarks, (count, solved) = shortfalls(result), np.reshape(ceilings, (-1, 2)).sum(0, dtype=int)
+    if 2 * count > solved > 1 and (advice := job.executor.method.ceiling_advice):
+        remarks.append(f"{count:,} of {solved:,} states are at the ceiling, {advice}")
+    if 2 * (thin := result.thin_count) > job.total:
+        remarks.append(
+            f"at {thin:,} of {job.total:,} states the data is too thin to trust the value; log "
+            "more transitions there, or raise sensor_std"
+        )
+    warn_once(remarks)
+    return result

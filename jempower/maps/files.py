@@ -103,7 +103,13 @@ def save_map(result: EmpowermentMap, path: str | os.PathLike) -> None:
 def load_map(path: str | os.PathLike) -> EmpowermentMap:
     """Read a map that `EmpowermentMap.save`, `out=` or the command wrote, if it is finished."""
     data = _load_store(path) if os.path.isdir(path) else storage.load(path, FORMAT, FORMAT_VERSION)
+    with storage.reading(path):
+        return _from_dataset(data, path)
+
+
+def _from_dataset(data: xr.Dataset, path: str | os.PathLike) -> EmpowermentMap:
     grid = None
+    json.loads(data.attrs["settings"])
     if "grid" in data.attrs:
         grid = Grid(**{name: data[name].values for name in json.loads(data.attrs["grid"])})
         data = data.transpose(*grid.axes, ...)

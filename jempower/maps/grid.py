@@ -7,11 +7,18 @@ import jax
 import numpy as np
 
 from jempower import checks
-from jempower.models.simulator import Simulator
+from jempower.base import Model
 
-MAX_STATES = 2**30
+MAX_STATES, MAX_POINTS = 2**30, 2**27
 # The names of a map's own variables and dimensions, in xarray and in files.
 RESERVED = ("value", "error", "status", "distribution", "sequences", "sequence", "step", "states")
+RESERVED += ("uncertainty",)
+
+
+def _count(name: str, spec: Any) -> int:
+    if isinstance(spec, tuple) and len(spec) == 3:
+        return checks.whole_number(spec[2], f"the count in {name}=(low, high, count)", 2)
+    return len(spec) if isinstance(spec, list | range) else getattr(spec, "size", 1)
 
 
 def _coordinates(name: str, spec: Any) -> np.ndarray:
@@ -24,10 +31,8 @@ def _coordinates(name: str, spec: Any) -> np.ndarray:
             raise ValueError(
                 f"axis {name} must be (low, high, count), a number, or a list of values; got {spec}"
             )
-        count = checks.whole_number(spec[2], f"the count in {name}=(low, high, count)", 2)
-        require_room(count)
         checks.require_finite(checks.as_floats(spec[:2], name), name)
-        spec = np.linspace(float(spec[0]), float(spec[1]), count)
+        spec = np.linspace(float(spec[0]), float(spec[1]), spec[2])
     values = np.array(checks.as_floats(spec, name))
     checks.require_finite(values, name)
     if values.ndim > 1 or not values.size or (values.ndim and (np.diff(values) <= 0).any()):
@@ -62,11 +67,16 @@ class Grid:
     """
 
     def __init__(self, /, **dimensions: Any) -> None:
+        counts = [_count(name, spec) for name, spec in dimensions.items()]
+        require_room(math.prod(counts))  # Before any axis is made.
+        if max(counts, default=0) > MAX_POINTS:
+            raise checks.TooLargeError(
+                f"an axis can have {MAX_POINTS:,} points, got {max(counts):,}"
+            )
         self.dimensions = {name: _coordinates(name, spec) for name, spec in dimensions.items()}
-        require_room(self.size)
 
     @classmethod
-    def of(cls, model: Simulator, count: int | tuple[int, ...] = 100, /, **changes: Any) -> "Grid":
+    def of(cls, model: Model, count: int | tuple[int, ...] = 100, /, **changes: Any) -> "Grid":
         """The model's own region, with `count` points on each axis, and some axes changed.
 
         Without a region, an angle covers one turn about 0. A change may also be `(low, high)`.
@@ -121,7 +131,7 @@ class Grid:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def state_names(self, model: Simulator) -> tuple[str, ...]:
+    def state_names(self, model: Model) -> tuple[str, ...]:
         """This grid's names in the order of the model's state."""
         if model.names is None:
             if model.dims not in (None, len(self.dimensions)):
@@ -145,7 +155,7 @@ class Grid:
             name: values[i] for (name, values), i in zip(self.axes.items(), indices, strict=True)
         }
         columns |= self.fixed
-        return np.stack(np.broadcast_arrays(*(columns[name] for name in names)), axis=1)
+        return np.stack([np.broadcast_to(columns[name], flat.shape) for name in names], axis=1)
 
     def __repr__(self) -> str:
         parts = (

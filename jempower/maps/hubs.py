@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
+from jempower.base import Model
 from jempower.maps.grid import Grid, goes_round
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
-from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model, require_model
+from jempower.quantities.empowerment import require_model
 
 
 def _grid_edges(grid: Grid, periods: dict[str, float]) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +61,7 @@ def hubs(model: Model, result: EmpowermentMap) -> np.ndarray:
     if not isinstance(result, EmpowermentMap):
         raise TypeError(f"result must be a map from empowerment_map, got {result!r:.60}")
     value, error = result.value.ravel().astype(float), result.error.ravel().astype(float)
-    if isinstance(model, TabularMDP):
+    if model.tabular:
         if not np.array_equal(np.ravel(result.states), np.arange(model.num_states)):
             raise ValueError(f"hubs needs a map of all {model.num_states} states, in order")
         return _peaks(value, error, *model.transitions.pattern(model.num_actions).nonzero())

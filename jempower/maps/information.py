@@ -7,15 +7,15 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jempower import checks
-from jempower.base import Result
+from jempower.base import Model, Result
 from jempower.channels import discrete, stacked
 from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
 from jempower.quantities import tree
-from jempower.quantities.empowerment import Model
-from jempower.quantities.linearised import LinearLookahead
+from jempower.quantities.empowerment import require_model
+from jempower.quantities.open_loop import Information
 from jempower.shortfalls import shortfalls, warn_once
 
 
@@ -49,6 +49,7 @@ def _policy(distribution: Any, actions: int, horizon: int) -> np.ndarray:
     return discrete.as_weights(policy.ravel(), "distribution", policy.size) / policy.sum()
 
 
+@checks.standard_promotion()
 def mutual_information(
     source: Any,
     states: Any = None,
@@ -70,23 +71,16 @@ def mutual_information(
             with an axis for each step or flattened; or a whole result of `empowerment`, whose
             weights belong to its merged sequences. Uniform by default.
     """
-    result: EmpowermentMap | Result
     if isinstance(source, Model) or callable(source) or states is not None:
-        job = Job(source, states, horizon, tol, None)
-        lookahead = job.lookahead
-        assert not isinstance(lookahead, LinearLookahead)
-        policy = _policy(distribution, source.num_actions, horizon)
-        result = compute(
-            job, lambda chunk: lookahead.information(chunk, policy), "mutual information", progress
-        )
-    else:
-        rows = discrete.as_channel(source).astype(float)
-        if checks.is_traced(rows):
-            raise TypeError("mutual_information cannot be traced")
-        stack = stacked.Stack(
-            compressed(rows / rows.sum(1, keepdims=True)), np.array([0, len(rows)])
-        )
-        value = stack.information(_policy(distribution, len(rows), 1))[0]
-        result = stacked.exact(value, checks.tolerance(tol, discrete.DEFAULT_TOL))
+        require_model(source)
+        horizon = checks.whole_number(horizon, "horizon")
+        quantity = Information(_policy(distribution, source.num_actions, horizon), horizon)
+        return compute(Job(source, states, quantity, tol), progress)
+    rows = discrete.as_channel(source).astype(float)
+    if checks.is_traced(rows):
+        raise TypeError("mutual_information cannot be traced")
+    stack = stacked.Stack(compressed(rows / rows.sum(1, keepdims=True)), np.array([0, len(rows)]))
+    value = stack.information(_policy(distribution, len(rows), 1))[0]
+    result = stacked.exact(value, checks.tolerance(tol, discrete.DEFAULT_TOL))
     warn_once(shortfalls(result))
     return result

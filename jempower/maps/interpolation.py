@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jempower.maps.grid import Grid, goes_round
+from jempower.numerics.angles import wrap
 
 
 def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Array, Array, Array]:
@@ -18,9 +19,8 @@ def _bracket(x: Array, points: Array, period: float | None) -> tuple[Array, Arra
     if period:
         inside = (x >= points[0] - slack) & (x <= points[-1] + slack)
         # Round the turn, nearest to the axis's middle. One more cell on each side spans the seam.
-        x = jnp.where(
-            inside, x, x - period * jnp.round((x - (points[0] + points[-1]) / 2) / period)
-        )
+        middle = (points[0] + points[-1]) / 2
+        x = jnp.where(inside, x, middle + wrap(x - middle, period))
         seam = points[0] + period - points[-1]
         reach = jnp.where((seam > slack) & goes_round(points, period), seam, 0)
         points = jnp.concatenate([points[:1] - reach, points, points[-1:] + reach])

@@ -10,42 +10,12 @@ import jax
 import numpy as np
 
 from jempower import __version__, checks
-from jempower.base import Result
-from jempower.channels.plans import Plan
+from jempower.base import Model, PyTree, Quantity, Result
 from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
-from jempower.models import capture, sweeps
-from jempower.models.tabular import TabularMDP
-from jempower.quantities.empowerment import Model, lookahead_for, require_model
-
-
-def _describe(model: Model, names: tuple[str, ...], swept: Mapping) -> dict[str, Any]:
-    """What a file records of a model. Large arrays, such as a network's, are given by shape."""
-    if isinstance(model, TabularMDP):
-        sizes = {"num_states": model.num_states, "num_actions": model.num_actions}
-        return {"model": model.name, **sizes, "sensor": model.sensor is not None}
-
-    def brief(array: Any) -> Any:
-        return np.asarray(array).tolist() if np.size(array) <= 256 else f"shape {np.shape(array)}"
-
-    def by_name(entries: tuple | None) -> dict[str, Any]:
-        return {name: entry for name, entry in zip(names, entries or (), strict=False) if entry}
-
-    params = [] if model.learned else jax.tree.leaves_with_path(model.params)
-    params = [(path, x) for path, x in params if sweeps.name_of(path) not in swept]
-    noise = {} if model.process_std is None else {"process_std": brief(model.process_std)}
-    described = noise | {
-        "model": model.name,
-        "actions": brief(model.actions),
-        "hold": model.hold,
-        "sensor_std": brief(model.sensor_std),
-        "params": {
-            jax.tree_util.keystr(k, simple=True, separator="."): brief(x) for k, x in params
-        },
-        "periods": by_name(model.periods),
-        "units": by_name(model.units),
-    }
-    return {key: x for key, x in described.items() if key not in sweeps.NOISES or key not in swept}
+from jempower.numerics.programs import digest
+from jempower.quantities.empowerment import require_model
+from jempower.runtime.executor import Executor
 
 
 def _sweep_axes(sweep: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
@@ -56,6 +26,17 @@ def _sweep_axes(sweep: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
     return Grid(**sweep).axes if sweep else {}
 
 
+def _batch_shape(model: Model, states: PyTree) -> tuple[int, ...]:
+    if model.state_ndim is not None:
+        return states.shape[: states.ndim - model.state_ndim]
+    if len(shapes := {x.shape[:1] for x in jax.tree.leaves(states)}) != 1 or () in shapes:
+        raise ValueError(
+            "states must be stacked along one leading axis, but their arrays begin with the "
+            f"shapes {sorted(shapes)}"
+        )
+    return shapes.pop()
+
+
 class Job:
     """A map's states are numbered in row-major order, and made only when they are asked for."""
 
@@ -63,27 +44,24 @@ class Job:
         self,
         model: Model,
         states: Any,
-        horizon: int,
-        tol: Any,
-        plan: Plan | None,
-        budget: Any = None,
-        power: Any = None,
+        quantity: Quantity,
+        tol: Any = None,
+        key: Any = 0,
         sweep: Mapping[str, Any] | None = None,
     ) -> None:
         require_model(model)
-        if checks.is_traced(model, states if isinstance(states, jax.Array) else None, tol, power):
-            raise TypeError("a map cannot be traced; use jax.vmap over empowerment instead")
-        self.model, self.grid, self.states = model, None, None
-        self.names: tuple[str, ...] = ()
+        self.model, self.quantity, self.grid, self.states = model, quantity, None, None
+        self.names: tuple[str, ...] = model.names or ()
         self.sweep = _sweep_axes(sweep)
-        solved = sweeps.prepare(model, self.sweep) if self.sweep else model
-        if isinstance(model, TabularMDP):
-            if isinstance(states, Grid):
+        if self.sweep and not hasattr(model, "for_sweep"):
+            raise ValueError("a sweep is for simulators; for other models, make one map for each")
+        solved = model.for_sweep(self.sweep) if self.sweep else model
+        states = model.states if states is None else states
+        if states is None or isinstance(states, Grid):
+            if model.state_ndim == 0:
                 raise TypeError(
                     "a TabularMDP's states are integers; leave them out to map them all"
                 )
-            states = np.arange(model.num_states) if states is None else states
-        elif states is None or isinstance(states, Grid):
             self.grid = states or Grid.of(model)
             self.names = self.grid.state_names(model)
             if clashes := [name for name in self.sweep if name in self.names]:
@@ -91,71 +69,101 @@ class Job:
             self.grid = Grid(**self.sweep, **self.grid.dimensions)
             if not self.grid.axes:
                 raise ValueError("a Grid needs at least one axis that is not held at a number")
-            self.shape, each = self.grid.shape, (len(self.names),)
+            self.shape = self.grid.shape
         else:
-            self.names = model.names or ()
-        if self.grid is None:
-            self.states = model.as_states(states, "states").copy()
-            batch_ndim = self.states.ndim - model.state_ndim
-            self.shape, each = self.states.shape[:batch_ndim], self.states.shape[batch_ndim:]
-            self._flat = self.states.reshape(-1, *each)
-            self.shape = (*map(len, self.sweep.values()), *self.shape)
+            self.states = jax.tree.map(lambda x: x.copy(), model.as_states(states, "states"))
+            batch = _batch_shape(model, self.states)
+            self._flat = jax.tree.map(
+                lambda x: x.reshape(math.prod(batch), *x.shape[len(batch) :]), self.states
+            )
+            self.shape, self._count = (*map(len, self.sweep.values()), *batch), math.prod(batch)
         self.total = math.prod(self.shape)
         require_room(self.total)
-        self.lookahead = lookahead_for(solved, each, horizon, tol, plan, budget, power)
-        swept = {name: values.tolist() for name, values in self.sweep.items()}
-        options = {"budget": self.lookahead.budget, "power": power and float(power), "sweep": swept}
-        self.plan, self.settings = plan, _describe(model, self.names, swept)
-        self.settings |= {"horizon": self.lookahead.horizon, "tol": float(self.lookahead.tol)}
-        self.settings |= {key: value for key, value in options.items() if value}
+        if checks.is_traced(model, self.states, quantity, tol):
+            raise TypeError("a map cannot be traced; use jax.vmap over empowerment instead")
+        if self.total:
+            like = jax.tree.map(lambda x: x[0], self.states_at(np.arange(1))[0])
+        else:
+            like = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), self._flat)
+        self.executor = Executor(quantity, solved, like, tol, key)
+        self.settings = self._settings()
+
+    def _settings(self) -> dict[str, Any]:
+        model, executor = self.model, self.executor
+        settings = {
+            k: x for k, x in model.describe().items() if k not in self.sweep or k == "params"
+        }
+        if "params" in settings:
+            swept = {*self.sweep, *(name.removeprefix("params").lstrip("_") for name in self.sweep)}
+            params = settings["params"].items()
+            settings["params"] = {k: x for k, x in params if k.replace(".", "_") not in swept}
+        if model.state_ndim != 0:
+            for key in "periods", "units":
+                pairs = zip(self.names, getattr(model, key) or (), strict=False)
+                settings[key] = {name: entry for name, entry in pairs if entry}
+        settings |= executor.method.describe() | {"tol": float(executor.tol)}
+        if self.sweep:
+            settings["sweep"] = {name: values.tolist() for name, values in self.sweep.items()}
+        return settings | {"quantity": self.quantity.label}
 
     @property
     def fields(self) -> dict[str, np.dtype]:
         """What is found for each state."""
         dtype = checks.working_dtype()
-        doubt = {"uncertainty": dtype} if getattr(self.model, "learned", False) else {}
-        return {"value": dtype, "error": dtype, "status": np.dtype(np.int8)} | doubt
+        learned = {"uncertainty": dtype} if self.model.learned else {}
+        return {"value": dtype, "error": dtype, "status": np.dtype(np.int8)} | learned
 
-    def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """These states, each followed by its values of the swept parameters."""
+    def states_at(self, numbers: np.ndarray) -> tuple[PyTree, dict[str, np.ndarray]]:
+        """These states, and their values of the swept parameters."""
+        points = numbers
         if self.grid:
-            return self.grid.states((*self.names, *self.sweep), numbers)
-        if not self.sweep:
-            return self._flat[numbers]
-        points, states = np.divmod(numbers, len(self._flat))
-        return np.hstack([self._flat[states], Grid(**self.sweep).states(tuple(self.sweep), points)])
+            states, axes = self.grid.states(self.names, numbers), self.grid
+        else:
+            points, rows = np.divmod(numbers, self._count)
+            states, axes = jax.tree.map(lambda x: x[rows], self._flat), Grid(**self.sweep)
+        return states, {name: axes.states((name,), points)[:, 0] for name in self.sweep}
+
+    def solve(self, numbers: np.ndarray, weights: bool = False) -> Result:
+        return self.executor.batch(*self.states_at(numbers), numbers, weights)
 
     def identity(self) -> dict[str, Any]:
         """All that decides the values, as JSON holds it. It is the same in every process."""
-        model = self.lookahead.model
-        arrays, text = jax.tree.leaves(model), ""
-        if not isinstance(model, TabularMDP):
-            text = f"{model.code} {model.sensor_periods}"
-            if capture.OPAQUE in model.code and self.total:
-                # Python's own code is known only by what it does, at a few of the states.
-                rows = self.rows(np.linspace(0, self.total - 1, 14).astype(int))
-                states = rows[:, : rows.shape[1] - len(self.sweep)]
-                arrays += [x for k, state in enumerate(states) for x in model.exercise(state, k)]
+        model, facts = self.executor.model, self.executor.facts
+        arrays = jax.tree.leaves((model, self.quantity))
+        if facts.calls_back and self.total:
+            # Python's own code is known only by what it does, at a few of the states.
+            states = self.states_at(np.linspace(0, self.total - 1, 14).astype(int))[0]
+            for k in range(14):
+                state = jax.tree.map(lambda x, k=k: x[k], states)
+                after = model.sample(state, model.actions[k % model.num_actions], jax.random.key(k))
+                arrays += jax.tree.leaves((after, model.observe(after), model.has_failed(after)))
         axes = self.grid.dimensions if self.grid else {"states": self.states}
+        plan = getattr(self.quantity, "plan", None)
         identity = self.settings | {
-            "dynamics": capture.digest(arrays, text),
-            "states": capture.digest(axes.values(), str(list(axes))),
-            "plan": self.plan and dataclasses.asdict(self.plan),
+            "angles": [model.periods, model.observed_periods],
+            "dynamics": digest(arrays, f"{type(model).__name__} {facts.digest}"),
+            "states": digest(jax.tree.leaves([*axes.values()]), str(list(axes))),
+            "plan": plan and {k: x for k, x in vars(plan).items() if x or k != "common"},
+            "key": np.asarray(self.executor.key).tolist(),
             "precision": checks.working_dtype().name,
         }
         return json.loads(json.dumps(identity))
 
-    def result(self, found: Result, quantity: str) -> EmpowermentMap:
+    def result(self, found: Result) -> EmpowermentMap:
         """The map of results that are in the order of the states' numbers."""
         found = jax.tree.map(lambda x: x.reshape((*self.shape, *x.shape[1:])), found)
-        sequences, layout = found.sequences, getattr(self.model, "layout", None)
+        sequences, layout, states = found.sequences, self.model.layout, self.states
         if sequences is None and found.distribution is not None:
-            sequences = self.lookahead.sequences
-        settings = self.settings | {"quantity": quantity, "jempower": __version__}
+            sequences = self.executor.method.sequences
+        if not isinstance(
+            states, np.ndarray | np.generic | None
+        ):  # A pytree is given by its place.
+            states = np.arange(self._count)
         return EmpowermentMap(
-            **vars(found) | {"sequences": sequences},
+            **{key: getattr(found, key) for key in (*self.fields, "distribution")},
+            sequences=sequences,
             grid=self.grid,
-            states=self.states,
+            states=states,
             layout=layout and dataclasses.replace(layout, cells=layout.cells[self.states]),
-            settings_json=json.dumps(settings),
+            settings_json=json.dumps(self.settings | {"jempower": __version__}),
         )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jempower import checks, storage
+from jempower import checks, plot, storage
 from jempower.base import AnyArray, Estimate, Status
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
@@ -112,6 +112,7 @@ class EmpowermentMap(Estimate):
         converged = f"{found[Status.CONVERGED]:,} of {self.value.size:,} states converged"
         return ", ".join([converged, *parts])
 
+    @checks.standard_promotion()
     def interpolate(self, points: Any, *, outside: Literal["nan", "nearest"] = "nan") -> Array:
         """Look up values between the grid's states, linearly. Works under jit, vmap and grad.
 
@@ -151,6 +152,4 @@ class EmpowermentMap(Estimate):
 
     def plot(self, ax: Any = None, *, bits: bool = False, panels: Any = None) -> Any:
         """Draw the map, and return the matplotlib axes. See `jempower.plot.empowerment_map`."""
-        from jempower import plot
-
         return plot.empowerment_map(self, ax, bits=bits, panels=panels)

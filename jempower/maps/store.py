@@ -1,5 +1,6 @@
 """A map on disk that is filled tile by tile, so that a run which was killed can go on."""
 
+import functools
 import json
 import math
 import os
@@ -14,7 +15,7 @@ import zarr
 from zarr.codecs import Crc32cCodec
 from zarr.storage import LocalStore
 
-from jempower import storage
+from jempower import __version__, storage
 from jempower.base import Result
 from jempower.maps import files
 from jempower.maps.job import Job
@@ -22,12 +23,22 @@ from jempower.maps.tiles import Tiles
 
 # Cluster file systems dislike many small files. Boxes can make it up to four times as many.
 MOST_TILES = 4096
+# Before a store goes on, about this many of its finished states are computed again.
+VERIFIED = 32
 
 
-def _create(path: Path, job: Job, quantity: str, identity: dict[str, Any], tiles: Tiles) -> None:
-    """An empty store, which appears whole or not at all."""
+def _blank(job: Job) -> Any:
     blanks = {name: np.broadcast_to(t.type(0), job.total) for name, t in job.fields.items()}
-    data = files.to_dataset(job.result(Result(**blanks), quantity))
+    return files.to_dataset(job.result(Result(**blanks)))
+
+
+def _another_map(path: Path, cause: str) -> ValueError:
+    return ValueError(f"{path} holds another map: {cause}. Delete it, or write elsewhere")
+
+
+def _create(path: Path, job: Job, identity: dict[str, Any], tiles: Tiles) -> None:
+    """An empty store, which appears whole or not at all."""
+    data = _blank(job)
     data.attrs |= {"complete": 0, "identity": json.dumps(identity), "jax": jax.__version__}
     with tempfile.TemporaryDirectory(prefix=".jempower-", dir=path.parent) as folder:
         scratch = Path(folder, path.name)
@@ -51,26 +62,39 @@ def _create(path: Path, job: Job, quantity: str, identity: dict[str, Any], tiles
             zarr.consolidate_metadata(store)
         for file in filter(Path.is_file, scratch.rglob("*")):
             storage.flush(file)
-        scratch.replace(path)
+        try:
+            scratch.replace(path)
+        except OSError as error:
+            if not (path.is_dir() and any(path.iterdir())):
+                raise
+            raise FileExistsError(
+                f"another run has just created {path}; let it finish, or stop it and repeat this one"
+            ) from error
 
 
 def _require_same(path: Path, job: Job, identity: dict[str, Any]) -> None:
     attrs = (data := files.open_store(path)).attrs
     stored = json.loads(attrs.get("identity", "{}"))
     changed = [key for key in identity | stored if stored.get(key) != identity.get(key)]
+    made_by = attrs.get("jax"), json.loads(attrs.get("settings", "{}")).get("jempower")
+    if stored and made_by != (jax.__version__, __version__):
+        # Other versions digest the same model otherwise, so its values must show it to be the same.
+        changed = [key for key in changed if key in stored and key not in ("dynamics", "states")]
     if not changed:
-        return storage.require_variables(data, list(job.fields), path)
+        axes = {name: x.values for name, x in _blank(job).coords.items()}
+        if all(name in data and np.array_equal(data[name].values, x) for name, x in axes.items()):
+            return storage.require_variables(data, list(job.fields), path)
+        changed = ["states"]
     key = min(changed, key=["dynamics", "states"].count)  # A setting's name tells more.
     cause = {
         "dynamics": "the model's code, constants or data differ",
         "states": "its grid or states differ",
+        "angles": "its periods differ",
     }.get(key, f"its {key} is {stored.get(key)!s:.200}, not {identity.get(key)!s:.200}")
-    if key == "dynamics" and attrs.get("jax") != jax.__version__:
-        cause += f", or only look different to this JAX than to version {attrs.get('jax')}"
-    raise ValueError(f"{path} holds another map: {cause}. Delete it, or write elsewhere")
+    raise _another_map(path, cause)
 
 
-def prepare(path: str | os.PathLike, job: Job, quantity: str, identity: dict, chunk: int) -> None:
+def prepare(path: str | os.PathLike, job: Job, identity: dict, chunk: int) -> None:
     """Make the store, or check that the one there is this job's, without changing it."""
     if not files.is_store(path):
         raise ValueError(f"out must end in .zarr, got {str(path)!r}; for NetCDF, use .save")
@@ -80,7 +104,7 @@ def prepare(path: str | os.PathLike, job: Job, quantity: str, identity: dict, ch
     else:
         storage.require_folder(path)
         most = max(chunk, math.ceil(job.total / MOST_TILES))
-        _create(target, job, quantity, identity, Tiles.of(job.shape, most))
+        _create(target, job, identity, Tiles.of(job.shape, most))
 
 
 def require_visible(path: str | os.PathLike) -> None:
@@ -102,7 +126,13 @@ class Store:
         self.tiles = Tiles(job.shape, self.arrays["status"].chunks)
 
     def pending(self) -> np.ndarray:
-        """The tiles that are missing or damaged in any array."""
+        if len(self._missing):
+            self.mark(complete=False)
+        return self._missing
+
+    @functools.cached_property
+    def _missing(self) -> np.ndarray:
+        """The tiles that are absent or damaged in any array."""
         present = set.intersection(*(set(os.listdir(self.path / name)) for name in self.arrays))
 
         def is_done(tile: int) -> bool:
@@ -115,10 +145,30 @@ class Store:
                 return False
             return True
 
-        pending = np.array([tile for tile in range(self.tiles.total) if not is_done(tile)], int)
-        if len(pending):
-            self.mark(complete=False)
-        return pending
+        return np.array([tile for tile in range(self.tiles.total) if not is_done(tile)], int)
+
+    def verify(self, job: Job) -> None:
+        """Refuse it if states that it holds come out otherwise now, for whatever reason."""
+        done = np.setdiff1d(np.arange(self.tiles.total), self._missing)
+        count, rng = min(VERIFIED, job.executor.chunk), np.random.default_rng(0)
+        if not len(done):
+            return
+        spans = map(self.tiles.span, rng.choice(done, count).tolist())
+        numbers = np.unique([rng.integers(x.start, x.stop) for x in spans])
+        index = np.unravel_index(numbers, self.tiles.shape) if self.tiles.shape else ()
+        value, error = (
+            self.arrays[x].vindex[index] if index else self.arrays[x][()]
+            for x in ("value", "error")
+        )
+        now = job.solve(numbers)
+        # One in a hundred may lie outside its error, but not far outside.
+        differ = np.abs(now.value - value) > 2 * (now.error + error) + 1e-6
+        if (differ | (np.isnan(now.value) != np.isnan(value))).any():
+            k = np.argmax(np.nan_to_num(np.abs(now.value - value)))
+            cause = (
+                f"state {numbers[k]} has {np.ravel(value)[k]:.4f} there, but {now.value[k]:.4f} now"
+            )
+            raise _another_map(self.path, cause)
 
     def write(self, tile: int, found: Result) -> None:
         slices = self.tiles.slices(tile)

@@ -31,6 +31,10 @@ class Layout(eqx.Module):
         places = np.argwhere(np.array([list(row) for row in drawing]) != WALL)
         return cls(np.insert(places, 0, 0, axis=1), drawing)
 
+    @property
+    def walls(self) -> np.ndarray:
+        return np.array([list(row) for row in self.drawing]) == WALL
+
     def panel_index(self, name: str) -> int:
         """The number of the panel with this name, in any letter case."""
         names = [panel.lower() for panel in self.panels]

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jempower import plot
 from jempower.base import AnyArray
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.linalg import cholesky, product
 from jempower.numerics.xla import dot
 
-MOST_ORDER = 31
+MOST_ORDER, SHRINK = 31, 32
 
 
 class Moments(NamedTuple):
@@ -53,8 +54,6 @@ class Prediction(eqx.Module):
 
     def plot(self, ax: Any = None, *, observed: Any = None) -> Any:
         """Draw the bands, and return the axes. See `jempower.plot.prediction`."""
-        from jempower import plot
-
         return plot.prediction(self, ax, observed=observed)
 
 
@@ -93,21 +92,26 @@ def through(
     *,
     most_points: int = 27,
     periods: Sequence[float | None] | None = None,
-    follows_input: bool = False,
+    unwraps: bool = False,
 ) -> Moments:
     """The moments of `function(x)` for a Gaussian x, by cubature. The covariance is never negative.
 
     Args:
         periods: Of the output.
-        follows_input: Whether the output is the next state. Then an angle that is spread over
-            more than a turn stays so, even if `function` wraps it.
+        unwraps: Whether an angle that is spread over more than a turn should stay so, even if
+            `function` wraps it.
     """
     points, weights = cubature(len(mean), most_points, mean.dtype)
     offsets = product(jnp.asarray(points), cholesky(covariance).T)
-    values = jax.vmap(function)(jnp.concatenate([mean[None], mean + offsets]))
-    moves = values[1:] - values[0]
-    if periods and any(periods):
-        expected = offsets if follows_input else 0
+    angles = periods and any(periods)
+    # Small moves along the same axes show which way round each large one went.
+    small = cholesky(covariance).T / SHRINK if angles and unwraps else offsets[:0]
+    values = jax.vmap(function)(mean + jnp.concatenate([0 * mean[None], offsets, small]))
+    moves, slopes = jnp.split(values[1:] - values[0], [len(points)])
+    if angles:
+        expected = (
+            product(jnp.asarray(points), wrap(slopes, turns(periods))) * SHRINK if unwraps else 0
+        )
         moves = expected + wrap(moves - expected, turns(periods))
     moments = scatter(weights, offsets, moves)
     return moments._replace(mean=values[0] + moments.mean)

@@ -1,6 +1,8 @@
 """Continuous systems given by a JAX step function."""
 
-from collections.abc import Callable, Hashable, Sequence
+import copy
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -10,16 +12,18 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.base import AnyArray
-from jempower.channels.mixture import images_needed
-from jempower.models import propagation
-from jempower.models.capture import Function, Memo, fingerprint
+from jempower.base import AnyArray, Model, brief
+from jempower.models import propagation, sensors, sweeps
+from jempower.models.capture import RANDOM_STEPS, REPEATS, Function
 from jempower.models.propagation import Moments, Prediction
 from jempower.numerics.angles import turns, wrap
+from jempower.numerics.programs import Facts, digest
+from jempower.runtime import kernels
 
 Periods = tuple[float | None, ...]
 Region = tuple[tuple[float, float] | float | None, ...]
-_DERIVED = "dynamics", "images", "code", "_codes"
+# A model that does not show the length of its state is tried with these, to take its snapshot.
+USUAL_DIMS = range(1, 17)
 
 
 def _per_dimension(values: Any, name: str) -> tuple | None:
@@ -63,12 +67,25 @@ def _state_sizes(model: "Simulator") -> dict[str, int]:
     return {k: len(x) for k in keys if (x := fields[k]) is not None and getattr(x, "ndim", True)}
 
 
-def _is_ready(model: "Simulator") -> bool:
-    return bool(model.code) and model.sensor_std.dtype == checks.working_dtype()
+def _refuse_a_key(step: Any) -> None:
+    try:
+        parts = inspect.signature(step).parameters.values()
+    except (TypeError, ValueError):
+        return
+    needed = [x.name for x in parts if x.default is x.empty and "POSITIONAL_O" in x.kind.name]
+    if len(needed) > 2 and {"key", "rng", "rng_key", "prng_key", "seed"} & {
+        x.lower() for x in needed
+    }:
+        raise TypeError(
+            f"a Simulator's step takes a state and an action, but this one takes ({', '.join(needed)}); "
+            f"for a random step, {RANDOM_STEPS}"
+        )
 
 
-class Simulator(eqx.Module):
+class Simulator(Model):
     """A system with continuous states, seen through Gaussian noise. An immutable pytree.
+
+    It is a snapshot: its functions keep the values that they read when it was made.
 
     Args:
         step: `step(state, action) -> next_state`, for one state vector and one action.
@@ -85,7 +102,7 @@ class Simulator(eqx.Module):
             all that fail are one outcome.
         hold: The steps for which each look-ahead action is repeated.
         sensor: `sensor(state) -> observation`, if not the whole state counts.
-        sensor_periods: Like `periods`, for the observation.
+        sensor_periods: Like `periods`, for the observation. By default they are worked out.
         names: For each dimension, its name in grids, files and plots.
         units: For each dimension, its unit in files and plots.
         region: For each dimension, the `(low, high)` that a map covers by default, or the
@@ -94,7 +111,6 @@ class Simulator(eqx.Module):
     """
 
     state_ndim: ClassVar[int] = 1
-    learned: ClassVar[bool] = False
 
     dynamics: Function
     actions: AnyArray
@@ -110,9 +126,6 @@ class Simulator(eqx.Module):
     units: tuple[str, ...] | None = eqx.field(static=True)
     region: Region | None = eqx.field(static=True)
     name: str = eqx.field(static=True)
-    images: int = eqx.field(static=True, repr=False)
-    code: str = eqx.field(static=True, repr=False)
-    _codes: Memo = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -133,6 +146,7 @@ class Simulator(eqx.Module):
         name: str = "",
     ) -> None:
         self.dynamics = Function.of(step, "step")
+        _refuse_a_key(step)
         self.actions = checks.as_array(actions, "actions").copy()
         if not self.actions.ndim or not self.actions.size:
             raise ValueError(f"actions must have one entry for each action, got {actions!r}")
@@ -155,20 +169,25 @@ class Simulator(eqx.Module):
         self.hold = checks.whole_number(hold, "hold")
         self.names, self.units = _per_dimension(names, "names"), _per_dimension(units, "units")
         self.region = _region(region)
-        self.name, self.code, self._codes = name, "", Memo()
+        self.name = name
+        if self.names and len(set(self.names)) < len(self.names):
+            raise ValueError(f"names must all differ, got {self.names}")
 
         sizes = _state_sizes(self)
         if len(set(sizes.values())) > 1:
             lengths = ", ".join(f"{key} has {size}" for key, size in sizes.items())
             raise ValueError(f"expected one entry for each dimension of the state, but {lengths}")
-        turns, self.images = self.observed_periods, 0
-        if any(turns) and checks.is_traced(self.sensor_std):
-            self.images = 1  # Enough for noise of up to a quarter turn. Past it, the error grows.
-        elif any(turns) and self.sensor_std.size in (1, len(turns)):
-            self.images = images_needed(np.broadcast_to(self.sensor_std, len(turns)), turns)
+        vectors = (self._arguments(np.zeros(n)) for n in ([self.dims] if sizes else USUAL_DIMS))
+        fitted = self.dynamics.snapshot(vectors, lambda given, found: found.shape == given[0].shape)
+        for function in filter(None, (self.terminal, self.sensor)):
+            states = [np.zeros(self.dims)] if self.dims else [x[0] for x in [fitted] if x]
+            function.snapshot([(x,) for x in states], lambda *_: True)
 
-    def __hash__(self) -> int:
-        return id(self)  # jax.jit hashes a bound method, and so this object. Arrays have no hash.
+    def _arguments(self, state: Any, action: Any = None) -> tuple:
+        """Those of the user's step, with any action if none is given."""
+        if action is None:
+            action = np.zeros(self.actions.shape[1:], self.actions.dtype)
+        return state, action, *(() if self.params is None else [self.params])
 
     def __repr__(self) -> str:
         state = ", ".join(self.names or ()) or (f"{self.dims}-D" if self.dims else "any state")
@@ -176,17 +195,13 @@ class Simulator(eqx.Module):
             key: x for key in ("sensor_std", "process_std") if (x := vars(self)[key]) is not None
         }
         parts = [f"{self.name!r} on {state}" if self.name else state, f"{self.num_actions} actions"]
-        parts += [f"{key}={checks.brief(x)}" for key, x in noises.items()]
+        parts += [f"{key}={checks.one_line(x)}" for key, x in noises.items()]
         return f"Simulator({', '.join(parts + [f'hold={self.hold}'] * (self.hold > 1))})"
 
     @property
     def dims(self) -> int | None:
         """The length of a state, if any option shows it."""
         return next(iter(_state_sizes(self).values()), None)
-
-    @property
-    def num_actions(self) -> int:
-        return len(self.actions)
 
     @property
     def noisy(self) -> bool:
@@ -197,20 +212,32 @@ class Simulator(eqx.Module):
     def observed_periods(self) -> Periods:
         return (self.periods if self.sensor is None else self.sensor_periods) or ()
 
-    def observed_dims(self, dims: int) -> int:
-        """The length of an observation, given that of a state."""
-        if self.sensor is None:
-            return dims
-        return jax.eval_shape(lambda: self.observe(jnp.zeros(dims))).size
+    @property
+    def can_fail(self) -> bool:
+        return self.terminal is not None
 
-    def labels(self, dims: int) -> tuple[str, ...]:
-        """Each dimension's name with its unit."""
-        names, units = self.names or [f"x{k}" for k in range(dims)], self.units or [""] * dims
-        return tuple(f"{n} ({unit})" if unit else n for n, unit in zip(names, units, strict=True))
+    def observed_size(self, state: Any) -> int:
+        if self.sensor is None:
+            return len(state)
+        return self.sensor.program(np.zeros(len(state))).shapes.size
+
+    def describe(self) -> dict[str, Any]:
+        params = [] if self.learned else jax.tree.leaves_with_path(self.params)
+        named = {jax.tree_util.keystr(k, simple=True, separator="."): brief(x) for k, x in params}
+        noise = {} if self.process_std is None else {"process_std": brief(self.process_std)}
+        return noise | {
+            "model": self.name,
+            "actions": brief(self.actions),
+            "hold": self.hold,
+            "sensor_std": brief(self.sensor_std),
+            "params": named,
+        }
+
+    for_sweep, swept = sweeps.for_sweep, sweeps.swept
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        return {"step": self.dynamics} | {k: v for k, v in vars(self).items() if k not in _DERIVED}
+        return {"step": self.dynamics} | {k: v for k, v in vars(self).items() if k != "dynamics"}
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
@@ -220,45 +247,61 @@ class Simulator(eqx.Module):
         """Changed parameters, with any that follow from them brought up to date."""
         return params
 
-    def exercise(self, state: Any, turn: int = 0) -> tuple[Array, ...]:
-        """What each of the user's functions gives for a state. Each turn takes the next action."""
-        state, action = (
-            jnp.asarray(state, float),
-            jnp.asarray(self.actions)[turn % self.num_actions],
-        )
-        return self.step(state, action), self.has_failed(state), self.observe(state)
+    def ready(self, state: Any) -> tuple[Self, Facts]:
+        model, zeros = copy.copy(self), np.zeros(len(state))
+        changes: dict[str, Any] = {"region": None, "name": "", "names": None, "units": None}
+        changes["dynamics"], facts = self.dynamics.bound(*self._arguments(zeros))
+        if self.terminal is not None:  # Its threshold is watched in another way.
+            changes["terminal"], own = self.terminal.bound(zeros)
+            facts = facts.join(own._replace(jumps=False))
+        if self.sensor is not None:
+            changes["sensor"], own = self.sensor.bound(zeros)
+            facts = facts.join(own)
+            if self.sensor_periods is None and any(self.periods or ()):
+                changes["sensor_periods"] = self._sensor_periods(changes["sensor"], own)
+        if facts.draws:
+            raise ValueError(
+                "the model draws random numbers from a key of its own, so that every draw would be "
+                f"the same. Draw fixed constants outside its functions; otherwise {RANDOM_STEPS}"
+            )
+        if facts.calls_back and not checks.is_traced(self):
+            self._require_repeatable(state)
+        for name, value in changes.items():
+            object.__setattr__(model, name, value)
+        return model, facts
 
-    def for_kernels(self, dims: int, *purpose: Hashable) -> Self:
-        """A copy to compile for, in the working precision.
+    def _sensor_periods(self, sensor: Function, facts: Facts) -> Periods:
+        assert self.periods is not None
+        findings = {} if sensor.source is None else sensor.source.findings
+        if (key := (self.periods, digest(jax.tree.leaves(sensor), facts.digest))) not in findings:
+            if checks.is_traced(sensor):
+                raise ValueError(sensors.ASK)
+            findings[key] = sensors.periods_of(sensor, self.periods)
+        return findings[key]
 
-        JAX knows a function by its identity alone, so a new model whose step function reads a
-        changed global or attribute would get an old kernel. The copy is marked with what the
-        functions compute now. Given a `purpose`, it is what they computed when this model first
-        served it, which is when those kernels were traced.
-        """
-        if _is_ready(self):
-            return self
-        model, dtype = checks.in_working_precision(self), checks.working_dtype()
-        if (use := (dims, dtype, purpose)) not in self._codes or not purpose:
-            self._codes[use] = model._fingerprint(np.zeros(dims, dtype))
-        for key, value in ("code", self._codes[use]), ("region", None), ("name", ""):
-            object.__setattr__(model, key, value)
-        return model
+    def _require_repeatable(self, state: Any) -> None:
+        """Python's own code is known only by what it does."""
+        if self.dynamics.source is not None and "repeatable" not in self.dynamics.source.findings:
+            state = np.zeros(len(state)) if checks.is_traced(state) else state
+            with jax.core.eval_context():
+                ends = [np.asarray(self.step(state, self.actions[-1])) for _ in range(2 * REPEATS)]
+            if len({x.tobytes() for x in ends}) > 1:
+                raise ValueError(f"step gives different results for the same input; {RANDOM_STEPS}")
+            self.dynamics.source.findings["repeatable"] = True
 
-    def _fingerprint(self, state: np.ndarray) -> str:
-        return fingerprint(Simulator.exercise, self, state)
-
+    @checks.standard_promotion()
     def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """The next state, without noise. `action` is an entry of `actions`, not its index."""
         state = jnp.asarray(state, float)
-        extra = () if self.params is None else (checks.in_working_precision(self.params),)
-        after = self.dynamics(state, jnp.asarray(action), *extra)
+        action = jnp.asarray(action, float if self.actions.dtype.kind == "f" else None)
+        after = self.dynamics(*checks.in_working_precision(self._arguments(state, action)))
         if after.shape != state.shape:
             raise ValueError(
                 f"step must return a state of shape {state.shape}, got shape {after.shape}"
             )
         return after.astype(state.dtype)
 
+    @checks.standard_promotion()
     def sample(self, state: Any, action: Any, key: Array) -> Float[Array, " dim"]:
         """Like `step`, with process noise drawn from a `jax.random` key."""
         after = self.step(state, action)
@@ -266,6 +309,14 @@ class Simulator(eqx.Module):
             return after
         return after + jnp.array(self.process_std) * jax.random.normal(key, after.shape)
 
+    def successors(self, state: Any, action: Any, key: Array, count: int) -> tuple[Array, Any]:
+        after = self.step(state, action)[None]
+        if self.process_std is None:
+            return after, np.ones(1)
+        points, weights = propagation.cubature(len(state), 0, after.dtype)
+        return after + points * self.process_std, weights
+
+    @checks.standard_promotion()
     def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """How unsure the model is of one step from a known state: 0, unless it is learned."""
         return jnp.zeros(jnp.shape(state))
@@ -277,7 +328,7 @@ class Simulator(eqx.Module):
             mean,
             covariance,
             periods=self.periods,
-            follows_input=True,
+            unwraps=True,
         )
 
     def _branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
@@ -294,9 +345,10 @@ class Simulator(eqx.Module):
 
         Returns the means, the covariances, and the variances that the model's ignorance added.
         """
-        means, covariances, doubts = self._branch(mean, covariance, actions)
-        return means, self._with_noise(covariances), doubts
+        means, covariances, epistemic = self._branch(mean, covariance, actions)
+        return means, self._with_noise(covariances), epistemic
 
+    @checks.standard_promotion()
     def predict(self, state: Any, actions: Any, *, covariance: Any = None) -> Prediction:
         """The Gaussian over the state after each of these actions. Works under jit, vmap and grad.
 
@@ -307,19 +359,18 @@ class Simulator(eqx.Module):
         """
         state = self.as_states(state, "state")
         actions, dims = checks.as_array(actions, "actions"), state.shape[-1]
-        spread = np.zeros((dims, dims)) if covariance is None else covariance
-        spread = checks.as_covariance(spread, "covariance", dims)
+        start = np.zeros((dims, dims)) if covariance is None else covariance
+        start = checks.as_covariance(start, "covariance", dims)
         checks.require_finite(actions, "actions")
         if state.ndim != 1 or not actions.ndim or actions.shape[1:] != self.actions.shape[1:]:
             raise ValueError(
                 f"expected one state, and actions of shape {('step', *self.actions.shape[1:])}; "
                 f"got shapes {state.shape} and {actions.shape}"
             )
-        arrays = _predict(
-            self.for_kernels(dims, "predict", len(actions)), state.astype(float), spread, actions
-        )
+        arrays = _predict(self.ready(state)[0], state, start, actions)
         return Prediction(**arrays._asdict(), labels=self.labels(dims), periods=self.periods)
 
+    @checks.standard_promotion()
     def has_failed(self, state: Float[Array, " dim"]) -> Bool[Array, ""]:
         """Whether the state is terminal."""
         if self.terminal is None:
@@ -331,6 +382,7 @@ class Simulator(eqx.Module):
             )
         return failed
 
+    @checks.standard_promotion()
     def observe(self, state: Float[Array, " dim"]) -> Float[Array, " observed"]:
         """The observation, before noise."""
         if self.sensor is None:
@@ -361,10 +413,10 @@ class Simulator(eqx.Module):
                 f"{name} must have a last axis of length {self.dims}, got shape {states.shape}"
             )
         checks.require_finite(states, name)
-        return states
+        return states.astype(float, copy=False)
 
 
-@jax.jit
+@kernels.kernel
 def _predict(model: Simulator, mean: Array, covariance: Array, actions: Array) -> Moments:
     def advance(before: tuple[Array, Array], action: Array) -> tuple[tuple, Moments]:
         after = model._moments(*before, action)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
 from jempower.base import AnyArray
+from jempower.numerics.xla import get
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -26,6 +28,7 @@ class SparseRows(eqx.Module):
     """One distribution in each row, in compressed-row form.
 
     Attributes:
+        sums: The running sums of the values within each row.
         outcomes: The number of columns.
         width: The most entries in a row.
     """
@@ -33,6 +36,7 @@ class SparseRows(eqx.Module):
     offsets: AnyArray
     columns: AnyArray
     values: AnyArray
+    sums: AnyArray
     outcomes: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
 
@@ -61,7 +65,9 @@ class SparseRows(eqx.Module):
                     f"which is outside 0 to {outcomes - 1}"
                 )
         if checks.is_traced(columns, values):
-            return cls(offsets, columns, values, outcomes, int(lengths.max()))
+            places = rows, np.arange(len(rows)) - offsets[rows]
+            sums = jnp.zeros((len(lengths), lengths.max())).at[places].set(values).cumsum(1)[places]
+            return cls(offsets, columns, values, sums, outcomes, int(lengths.max()))
         sums = np.bincount(rows, values, len(lengths))
         bad = ~(abs(sums - 1) <= checks.SUM_TOLERANCE)
         bad[rows[values < 0]] = True
@@ -73,9 +79,9 @@ class SparseRows(eqx.Module):
         matrix = compressed(entries, shape=(len(lengths), outcomes))
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-        return cls(
-            matrix.indptr, matrix.indices, matrix.data, outcomes, int(np.diff(matrix.indptr).max())
-        )
+        lengths = np.diff(matrix.indptr)
+        sums = np.cumsum(matrix.data) - np.arange(len(lengths)).repeat(lengths)
+        return cls(matrix.indptr, matrix.indices, matrix.data, sums, outcomes, int(lengths.max()))
 
     @classmethod
     def from_dense(cls, table: AnyArray, name: Callable[[int], str]) -> "SparseRows":
@@ -127,7 +133,13 @@ class SparseRows(eqx.Module):
         )
 
     def draw(self, row: Array, uniform: Array) -> Array:
-        """The column of one row that a uniform number in [0, 1) picks."""
-        columns, values = self.gather(jnp.asarray(row))
-        ends = jnp.cumsum(values)
-        return columns[(ends[:-1] <= uniform * ends[-1]).sum()].astype(int)
+        """The column of one row that a uniform number in [0, 1) picks, by bisection."""
+        offsets, columns, sums = map(jnp.asarray, (self.offsets, self.columns, self.sums))
+
+        def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = ends[0] + ((ends[1] - ends[0]) >> 1)
+            beyond = uniform >= get(sums, middle)
+            return jnp.where(beyond, middle + 1, ends[0]), jnp.where(beyond, ends[1], middle)
+
+        ends = get(offsets, jnp.asarray(row)), get(offsets, jnp.asarray(row) + 1) - 1
+        return get(columns, lax.while_loop(lambda ends: ends[0] < ends[1], halve, ends)[0])

@@ -6,9 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
-
-from jempower.models.simulator import Simulator
+from jaxtyping import Array
 
 NOISES = ("sensor_std", "process_std")
 
@@ -19,10 +17,8 @@ def name_of(path: tuple) -> str:
     return name if name.isidentifier() and name not in NOISES else f"params_{name}".rstrip("_")
 
 
-def prepare(model: Any, axes: dict[str, np.ndarray]) -> Simulator:
+def for_sweep(model: Any, axes: dict[str, np.ndarray]) -> Any:
     """The model to compile for, which has room for the most noise in the sweep."""
-    if not isinstance(model, Simulator):
-        raise ValueError("a sweep is for simulators; for tables, make one map for each")
     params = [] if model.learned else jax.tree.leaves_with_path(model.params)
     known = [*NOISES, *(name_of(path) for path, leaf in params if not np.ndim(leaf))]
     for name in axes:
@@ -48,13 +44,9 @@ def prepare(model: Any, axes: dict[str, np.ndarray]) -> Simulator:
     return model.replace(**{name: values[-1] or 1.0 for name, values in noises.items()})
 
 
-def split(
-    model: Simulator, row: Float[Array, " column"], swept: tuple[str, ...]
-) -> tuple[Simulator, Float[Array, " dim"]]:
-    """A row is a state, and then a value for each swept name. Gives that model and the state."""
-    if not swept:
-        return model, row
-    values = dict(zip(swept, row[-len(swept) :], strict=True))
+def swept(model: Any, values: dict[str, Array]) -> Any:
+    """The model with these values, which may be traced, for its swept numbers."""
+    values = dict(values)
     changes = {name: values.pop(name) for name in NOISES if name in values}
     if values:
         params = jax.tree.map_with_path(
@@ -62,7 +54,4 @@ def split(
             model.params,
         )
         changes["params"] = model.completed(params)
-    changed = eqx.tree_at(
-        lambda m: [getattr(m, key) for key in changes], model, [*changes.values()]
-    )
-    return changed, row[: -len(swept)]
+    return eqx.tree_at(lambda m: [getattr(m, key) for key in changes], model, [*changes.values()])

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jempower import checks
-from jempower.base import AnyArray
+from jempower.base import AnyArray, Model
 from jempower.models.layout import Layout
 from jempower.models.sparse import SparseRows
+from jempower.numerics.programs import Facts
 
 
 def _integers(values: Any, name: str) -> AnyArray:
@@ -25,6 +26,8 @@ def _transition_name(actions: int) -> Any:
 
 
 def _from_dense(transitions: Any) -> tuple[SparseRows, int]:
+    if hasattr(transitions, "tocsr"):
+        raise TypeError("give sparse transitions as a list, with one matrix for each action")
     table = checks.as_array(transitions, "transitions")
     if table.ndim != 3 or not table.size or table.shape[0] != table.shape[2]:
         hint = ""
@@ -47,6 +50,22 @@ def _from_dense(transitions: Any) -> tuple[SparseRows, int]:
                     "order than [state, action, next state]"
                 ) from None
         raise
+
+
+def _from_matrices(matrices: Any) -> SparseRows:
+    from scipy import sparse
+
+    parts = [sparse.csr_array(x) for x in matrices]
+    if len(shapes := {x.shape for x in parts}) > 1 or len(set(parts[0].shape)) > 1:
+        raise ValueError(f"each action's matrix must have shape [state, next state], got {shapes}")
+    states = parts[0].shape[0]
+    table = sparse.vstack(parts, "csr")[
+        np.arange(len(parts) * states).reshape(-1, states).T.ravel()
+    ]
+    name = _transition_name(len(parts))
+    return SparseRows.of(
+        np.diff(table.indptr), table.indices, table.data.astype(float), states, name
+    )
 
 
 def _flatten(lists: Any, name: str) -> tuple[np.ndarray, AnyArray]:
@@ -91,11 +110,12 @@ def _sensor(sensor: Any, states: int) -> SparseRows:
     return SparseRows.of(np.ones(states, int), labels, np.ones(states), int(labels.max()) + 1, name)
 
 
-class TabularMDP(eqx.Module):
+class TabularMDP(Model):
     """A Markov decision process without rewards. An immutable pytree, stored sparsely.
 
     Args:
-        transitions: p(next state | state, action), of shape [state, action, next state].
+        transitions: p(next state | state, action), of shape [state, action, next state]; or a list
+            with one `scipy.sparse` matrix of shape [state, next state] for each action.
         sensor: p(observation | state), of shape [state, observation], dense or `scipy.sparse`;
             or one integer observation for each state. By default the state itself is seen.
         layout: Where the states lie in pictures.
@@ -103,11 +123,11 @@ class TabularMDP(eqx.Module):
     """
 
     state_ndim: ClassVar[int] = 0
+    tabular: ClassVar[bool] = True
 
     transitions: SparseRows  # with a row for each state and action
     sensor: SparseRows | None
     layout: Layout | None
-    num_actions: int = eqx.field(static=True)
     fanout: int = eqx.field(static=True)  # a bound on one state's distinct successors
     name: str = eqx.field(static=True)
 
@@ -116,9 +136,13 @@ class TabularMDP(eqx.Module):
     ) -> None:
         if isinstance(transitions, SparseRows):
             rows, actions = transitions, (len(transitions.offsets) - 1) // transitions.outcomes
+        elif isinstance(transitions, list | tuple) and any(
+            hasattr(x, "tocsr") for x in transitions
+        ):
+            rows, actions = _from_matrices(transitions), len(transitions)
         else:
             rows, actions = _from_dense(transitions)
-        self.transitions, self.num_actions = rows, actions
+        self.transitions = rows
         ready = sensor is None or isinstance(sensor, SparseRows)
         self.sensor = sensor if ready else _sensor(sensor, rows.outcomes)
         if layout is not None and len(layout.cells) != rows.outcomes:
@@ -184,8 +208,32 @@ class TabularMDP(eqx.Module):
         return cls.from_successors(successors, probabilities, **described | options)
 
     @property
+    def num_actions(self) -> int:
+        return (len(self.transitions.offsets) - 1) // self.num_states
+
+    @property
     def num_states(self) -> int:
         return self.transitions.outcomes
+
+    @property
+    def deterministic(self) -> bool:
+        return self.transitions.width == 1 and (self.sensor is None or self.sensor.width == 1)
+
+    def describe(self) -> dict[str, Any]:
+        sizes = {"num_states": self.num_states, "num_actions": self.num_actions}
+        return {"model": self.name, **sizes, "sensor": self.sensor is not None}
+
+    def ready(self, state: Any) -> tuple["TabularMDP", Facts]:
+        return self, Facts(one_precision=True)
+
+    @property
+    def states(self) -> np.ndarray:
+        """Those that a map covers by default."""
+        return np.arange(self.num_states)
+
+    @property
+    def actions(self) -> np.ndarray:
+        return np.arange(self.num_actions)
 
     def __repr__(self) -> str:
         sizes = f"{self.num_states:,} states, {self.num_actions} actions"
@@ -206,6 +254,7 @@ class TabularMDP(eqx.Module):
         """The transitions as [state, action, next state]."""
         return self.transitions.matrix().toarray().reshape(self.num_states, self.num_actions, -1)
 
+    @checks.standard_promotion()
     def sample(self, state: Any, action: Any, key: Array) -> Int[Array, ""]:
         """A next state, drawn with a `jax.random` key."""
         rows = checks.in_working_precision(self.transitions)

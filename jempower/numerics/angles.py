@@ -1,15 +1,18 @@
 """Angles, each with a period of its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
 
 
-def wrap(x: Array, period: ArrayLike) -> Array:
-    """x within half a period of 0. A period of 0 leaves it alone."""
+def wrap(x: Any, period: Any) -> Any:
+    """x within half a period of 0, in NumPy or in JAX. A period of 0 leaves it alone."""
+    if isinstance(x, np.ndarray) and not isinstance(period, jax.Array):
+        return x - period * np.round(x / np.where(np.greater(period, 0), period, np.inf))
     period = jnp.asarray(period, x.dtype)
     frequency = lax.stop_gradient(jnp.where(period > 0, 1 / period, 0))
     return x - period * lax.round(x * frequency, lax.RoundingMethod.TO_NEAREST_EVEN)

@@ -1,19 +1,22 @@
-"""Kernels that run in float64 inside a float32 program, with no global switch.
+"""Work in float64 inside a float32 program, with no global switch.
 
-A Gaussian process's weights are large and of both signs, so float32 loses its predictions. But JAX
-narrows float64 arguments, and batches and differentiates a traced function only after any
+JAX narrows float64 arguments, and batches and differentiates a traced function only after any
 `jax.enable_x64` block has ended. So arrays travel as their bits, and a kernel brings its own rules.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+
+from jempower.numerics.vmaps import collected, member
 
 
 def pack(tree: Any) -> Any:
@@ -26,17 +29,49 @@ def unpack(tree: Any) -> Any:
     return jax.tree.map(lambda x: np.ascontiguousarray(x).view(float)[..., 0], tree)
 
 
+class Bits(eqx.Module):
+    """The float64 leaves of a pytree, packed into one array that can travel beside it."""
+
+    packed: Any  # [*batch, number, 2]
+    leaves: tuple[int, ...] = eqx.field(static=True, default=())
+
+    @classmethod
+    def of(cls, tree: Any, batch: tuple[int, ...] = ()) -> "Bits":
+        found = {
+            k: x.reshape(*batch, -1)
+            for k, x in enumerate(jax.tree.leaves(tree))
+            if isinstance(x, np.ndarray | np.generic) and x.dtype == np.float64 and x.size
+        }
+        return cls(pack(np.concatenate([*found.values()], -1)) if found else None, tuple(found))
+
+    def widen(self, tree: Any) -> Any:
+        """The pytree in float64, with all the digits that it had. Inside `jax.enable_x64`."""
+        (leaves, structure), start = jax.tree.flatten(tree), 0
+        for k, x in enumerate(leaves):
+            if k in self.leaves:
+                bits = self.packed[start : (start := start + math.prod(x.shape))]
+                leaves[k] = lax.bitcast_convert_type(bits, jnp.float64).reshape(x.shape)
+            elif x.dtype == np.float32:
+                leaves[k] = x.astype(jnp.float64)
+        return jax.tree.unflatten(structure, leaves)
+
+
+def in_float64(function: Callable[[Any], Any], operand: Any) -> Any:
+    """`function(operand)` inside `jax.enable_x64`, under vmap too. It must return 32-bit arrays."""
+
+    def on_batch(operands: Any, axes: Any, size: int) -> Any:
+        with jax.enable_x64():
+            return jax.jit(jax.vmap(function, (axes,), axis_size=size))(operands)
+
+    return collected(on_batch, lax.stop_gradient(operand))
+
+
 Kernel = Callable[[Any, Array], Array]
 
 
 def _batched(kernel: Kernel, lanes: int) -> Callable:
-    @jax.custom_batching.custom_vmap
-    def run(packed: Any, rows: Array) -> Array:
-        with jax.enable_x64():
-            return in_double(packed, rows)
-
     @jax.jit
-    def in_double(packed: Any, rows: Array) -> Array:
+    def on_rows(packed: Any, rows: Array) -> Array:
         arrays = jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float64), packed)
         # Groups of equal size, since a remainder would be compiled on its own.
         groups = -(-len(rows) // lanes)
@@ -49,19 +84,16 @@ def _batched(kernel: Kernel, lanes: int) -> Callable:
         )
         return found[: len(rows)].astype(rows.dtype)
 
-    @run.def_vmap
-    def _(size: int, batched: list, packed: Any, rows: Array) -> tuple[Array, bool]:
-        def spread(x: Array, is_batched: bool) -> Array:
-            return x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+    def on_batch(operands: tuple, axes: tuple, size: int) -> Array:
+        with jax.enable_x64():
+            if jax.tree.leaves(axes[0]):  # Several models take turns.
+                return lax.map(lambda k: on_rows(*member(operands, axes, k)), jnp.arange(size))
+            packed, rows = operands
+            rows = jnp.broadcast_to(rows, (size, *rows.shape[-2:]))
+            found = on_rows(packed, rows.reshape(-1, rows.shape[2]))
+            return found.reshape(size, -1, *found.shape[1:])
 
-        rows = spread(rows, batched[1])
-        if any(jax.tree.leaves(batched[0])):
-            models = jax.tree.map(spread, packed, batched[0])
-            return lax.map(lambda one: run(*one), (models, rows)), True
-        found = run(packed, rows.reshape(-1, rows.shape[2]))
-        return found.reshape(size, -1, *found.shape[1:]), True
-
-    return run
+    return lambda packed, rows: collected(on_batch, (packed, rows))
 
 
 def _with_slopes(kernel: Kernel) -> Kernel:

@@ -71,3 +71,22 @@ def cholesky(matrices: Float[Array, "... dim dim"]) -> Float[Array, "... dim dim
         columns.append(jnp.where(flat | (index < k), 0, column))
         rest = rest - columns[-1][..., :, None] * columns[-1][..., None, :]
     return jnp.stack(columns, -1) if columns else matrices
+
+
+def in_span(x: Float[Array, "dim point"]) -> Float[Array, "axis point"]:
+    """Centred points in an orthonormal basis of their span, the longest directions first.
+
+    By Gram-Schmidt with pivoting. Axes beyond their rank hold zeros.
+    """
+    fixed, rank = lax.stop_gradient(x), max(min(len(x), x.shape[1] - 1), 1)
+    least = (16 * jnp.finfo(x.dtype).eps) ** 2 * (fixed**2).sum(0).max()
+
+    def extend(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        basis, rest = carry
+        axis = rest[:, jnp.argmax((rest**2).sum(0))]
+        axis -= dot(dot(basis, axis), basis)  # What rounding left of the earlier axes.
+        square = dot(axis, axis)
+        axis = jnp.where(square > least, axis * lax.rsqrt(square), 0)
+        return basis.at[k].set(axis), rest - axis[:, None] * dot(axis, rest)
+
+    return dot(lax.fori_loop(0, rank, extend, (jnp.zeros((rank, len(x)), x.dtype), fixed))[0], x)

@@ -3,15 +3,51 @@
 A small edit here can change what is fused and double a kernel's time, so run the benchmarks.
 """
 
+import contextvars
 import functools
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Float
 
 Tree = TypeVar("Tree")
+# Before jaxlib 0.12, a batch of LAPACK calls blocks one of XLA's threads until others have done the
+# work, so that as many such batches as there are cores wait for ever.
+LAPACK_BLOCKS = jax.__version_info__ < (0, 12)
+# Where XLA still has its older emitters, they compile a kernel in half the time.
+OLD_EMITTERS = jax.__version_info__ < (0, 11)
+# Whether what is being traced will be compiled with those emitters, for one core.
+INLINING = contextvars.ContextVar("INLINING", default=False)
+
+
+def is_inlined(rows: int, inner: int, columns: int) -> bool:
+    """Whether such a product needs no library under `INLINING`. In `natively`, one would abort."""
+    return min(rows, columns) <= 32 and max(rows, inner, columns) <= 128
+
+
+@functools.cache
+def cpu_options(one_core: bool) -> dict[str, Any]:
+    """For kernels on a CPU. XLA promises nothing of them, so they are dropped if it refuses."""
+    # LLVM's later passes add a fifth to the compiling, and nothing to the speed.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    if one_core:  # Small products are compiled inline, in the widest vectors. That gains a third.
+        options |= {
+            "xla_cpu_multi_thread_eigen": False,
+            "xla_cpu_experimental_ynn_fusion_type": "",
+            "xla_cpu_prefer_vector_width": 512,
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        }
+        if OLD_EMITTERS:
+            options["xla_cpu_use_fusion_emitters"] = False
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 @functools.partial(jax.jit, inline=True)
@@ -62,3 +98,33 @@ def greatest(x: Float[Array, " entry"]) -> Float[Array, ""]:
 
     bits = lax.bitcast_convert_type(x, f"int{8 * x.itemsize}")
     return lax.bitcast_convert_type(flip(flip(bits).max()), x.dtype)
+
+
+def natively(loop: Callable[[tuple], tuple], carry: tuple) -> tuple:
+    """A loop of small work as one function of a CPU, rather than a list of kernels to interpret.
+
+    Every read must come before any write, behind `stored`, or XLA copies the arrays at each trip.
+    """
+    *rest, last = jax.jit(loop)(carry)
+    return *rest, set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")
+
+
+def put(array: Array, index: Array, value: Any) -> Array:
+    """array.at[index].set(value), in the form that XLA can compile into a scalar loop."""
+    value = jnp.asarray(value, array.dtype)
+    return lax.dynamic_update_index_in_dim(array, value, index.astype(jnp.uint32), 0)
+
+
+def get(array: Array, index: Array) -> Array:
+    """array[index], for an index that is not negative."""
+    return lax.dynamic_index_in_dim(array, index.astype(jnp.uint32), keepdims=False)
+
+
+def beside(x: Array, constant: float) -> ArrayLike:
+    """The constant, in a form that keeps a loop over x, which is never -1, from overwriting x.
+
+    The older emitters do not vectorise a loop that works in place.
+    """
+    if not (OLD_EMITTERS and x.size > 1):
+        return constant
+    return jnp.where(lax.stop_gradient(x[(0,) * x.ndim]) == -1, 0, constant).astype(x.dtype)

@@ -1,6 +1,7 @@
 """Maps of tables, drawn on their grids."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,7 +9,6 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from jempower.models.layout import FLOOR, WALL, Layout
 from jempower.plot.style import COLOURS, LITERAL
 
 WALL_COLOUR = "#303030"
@@ -16,10 +16,10 @@ MOST_LABELLED = 13  # cells on a side, for values to be written in them
 MOST_LETTERED = 60
 
 
-def _draw_panel(ax: Axes, layout: Layout, values: np.ndarray, norm: Normalize) -> AxesImage:
+def _draw_panel(ax: Axes, layout: Any, values: np.ndarray, norm: Normalize) -> AxesImage:
     letters = np.array([list(row) for row in layout.drawing])
     image = ax.imshow(values, cmap=COLOURS, norm=norm, interpolation="nearest")
-    walls = np.where(letters == WALL, 1, np.nan)
+    walls = np.where(layout.walls, 1, np.nan)
     ax.imshow(walls, cmap=ListedColormap([WALL_COLOUR]), interpolation="nearest")
     for row, column in layout.fences:
         ax.plot(
@@ -49,7 +49,7 @@ def _draw_panel(ax: Axes, layout: Layout, values: np.ndarray, norm: Normalize) -
         for row, column in np.argwhere(np.isfinite(values)):
             write(row, column, f"{values[row, column]:.2f}", 0, size, "normal")
     if max(values.shape) <= MOST_LETTERED:
-        for row, column in np.argwhere((letters != WALL) & (letters != FLOOR)):
+        for row, column in np.argwhere(np.char.isalpha(letters)):
             write(row, column, letters[row, column], 0.28 * labelled, max(size, 6), "bold")
     ax.set(xlabel="column", ylabel="row")
     for axis in ax.xaxis, ax.yaxis:
@@ -58,7 +58,7 @@ def _draw_panel(ax: Axes, layout: Layout, values: np.ndarray, norm: Normalize) -
 
 
 def draw_panels(
-    axes: Sequence[Axes], layout: Layout, values: np.ndarray, panels: Sequence[str]
+    axes: Sequence[Axes], layout: Any, values: np.ndarray, panels: Sequence[str]
 ) -> AxesImage:
     """Draw each panel on its axes, all on one colour scale. Cells that were not mapped are grey."""
     cells, values = layout.cells.reshape(-1, 3), values.ravel()

@@ -6,15 +6,13 @@ import numpy as np
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 
-from jempower.control.episodes import Episode
-from jempower.models.tabular import TabularMDP
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import LITERAL, stacked_axes
 
 MOST_FRAMES, MOST_DIMS = 300, 12
 
 
-def _single(result: Episode) -> np.ndarray:
+def _single(result: Any) -> np.ndarray:
     if result.scores.ndim != 1:
         raise ValueError("draw one episode at a time, such as result[0]")
     return np.asarray(result.states)
@@ -25,10 +23,10 @@ def _broken(x: np.ndarray, period: float | None) -> np.ndarray:
     return np.flatnonzero(np.abs(np.diff(x)) > (period or np.inf) / 2) + 1
 
 
-def curves(result: Episode) -> list[tuple[str, np.ndarray, float | None]]:
+def curves(result: Any) -> list[tuple[str, np.ndarray, float | None]]:
     """The label, values and period of each curve that describes the state."""
     states, world = _single(result).astype(float), result.world
-    if isinstance(world, TabularMDP):
+    if world.tabular:
         columns: list = [("state", states, None)]
         if world.layout is not None:
             cells = world.layout.cells[result.states].T.astype(float)
@@ -45,7 +43,7 @@ def curves(result: Episode) -> list[tuple[str, np.ndarray, float | None]]:
     return columns[:MOST_DIMS]
 
 
-def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)") -> Any:
+def episode(result: Any, ax: Any = None, *, score: str = "empowerment (nats)") -> Any:
     """Draw each dimension of the state, the action and the score against the step.
 
     Returns the list of axes.
@@ -70,10 +68,10 @@ def episode(result: Episode, ax: Any = None, *, score: str = "empowerment (nats)
     return axes
 
 
-def phase(result: Episode, ax: Axes | None = None, *, dims: tuple[int, int] = (0, 1)) -> Axes:
+def phase(result: Any, ax: Axes | None = None, *, dims: tuple[int, int] = (0, 1)) -> Axes:
     """Draw a simulator's path in the plane of two dimensions, such as over a map of them."""
     states, world = _single(result), result.world
-    if isinstance(world, TabularMDP) or not all(0 <= k < states.shape[1] for k in dims):
+    if world.tabular or not all(0 <= k < states.shape[1] for k in dims):
         raise ValueError(f"a phase plot needs a simulator with the dimensions {dims}")
     (ax,), labels = stacked_axes(ax, 1, height=4), world.labels(states.shape[1])
     periods, path = world.periods or [None] * len(labels), states[:, dims].astype(float)
@@ -102,7 +100,7 @@ def _joints(name: str, states: np.ndarray) -> np.ndarray | None:
     return np.cumsum(links, 0).T
 
 
-def animation(result: Episode, ax: Axes | None = None) -> FuncAnimation:
+def animation(result: Any, ax: Axes | None = None) -> FuncAnimation:
     """The episode in up to 300 frames: a built-in mechanism, a grid, or a dot in the phase plane.
 
     Write it with `.save("run.gif")`, or show it in a notebook with `.to_jshtml()`.
@@ -110,7 +108,7 @@ def animation(result: Episode, ax: Axes | None = None) -> FuncAnimation:
     states, world = _single(result), result.world
     (ax,), reach = stacked_axes(ax, 1, height=4, width=5), 0.0
     captions = [""] * len(states)
-    if isinstance(world, TabularMDP) and world.layout is not None:
+    if world.layout is not None:
         layout = world.layout
         draw_panels([ax], layout, np.full(world.num_states, np.nan), layout.panels[:1])
         panels, rows, columns = layout.cells[states].T

@@ -1,19 +1,13 @@
 """Learning curves, and the states that explorers visited."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from jempower.models.tabular import TabularMDP
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import LITERAL
-
-if TYPE_CHECKING:  # Drawing a map should not wait for the explorers to load.
-    from jempower.exploration.results import Exploration
 
 LABELS = {
     "entropy": "entropy of the model (nats)",
@@ -24,7 +18,7 @@ LABELS = {
 MOST_DOTS = 20_000
 
 
-def _draw_curve(ax: Axes, results: Sequence[Exploration], name: str) -> None:
+def _draw_curve(ax: Axes, results: Sequence[Any], name: str) -> None:
     for result in results:
         x = result.steps if result.states is None else np.arange(1, len(result.steps) + 1)
         low, middle, high = np.quantile(result.curves[name], [0.1, 0.5, 0.9], axis=0)
@@ -35,9 +29,9 @@ def _draw_curve(ax: Axes, results: Sequence[Exploration], name: str) -> None:
         ax.set_yscale("log")
 
 
-def _draw_visits(ax: Axes, result: Exploration) -> None:
+def _draw_visits(ax: Axes, result: Any) -> None:
     world = result.world
-    if not isinstance(world, TabularMDP):
+    if not world.tabular:
         assert result.states is not None
         states = result.states[0, :: -(-result.states.shape[1] // MOST_DOTS)]
         labels = [*world.labels(states.shape[1]), "step"]
@@ -66,7 +60,7 @@ def _draw_visits(ax: Axes, result: Exploration) -> None:
     ax.set_title(f"visited: {result.explorer}{first}", **LITERAL)
 
 
-def exploration(results: Sequence[Exploration], ax: Any = None) -> list[Axes]:
+def exploration(results: Sequence[Any], ax: Any = None) -> list[Axes]:
     """Draw explorers of one world side by side, and return the list of axes.
 
     A curve is the median over seeds, in a band from the 10th to the 90th percentile.

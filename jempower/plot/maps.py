@@ -9,8 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from jempower.base import Status
-from jempower.maps.grid import Grid
-from jempower.maps.result import EmpowermentMap
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
 from jempower.shortfalls import census
@@ -60,8 +58,8 @@ def _draw(ax: Axes, axes: list, values: np.ndarray, labels: Sequence[str], **sty
     return ax.pcolormesh(*axes, values.T, shading="nearest", cmap=COLOURS, rasterized=True, **style)
 
 
-def draw_grid(
-    ax: Axes | None, grid: Grid, values: np.ndarray, labels: Sequence[str], quantity: str
+def grid(
+    ax: Axes | None, grid: Any, values: np.ndarray, labels: Sequence[str], quantity: str
 ) -> Axes:
     """A curve over one axis, or a heat map over two."""
     if len(labels) > 2:
@@ -73,7 +71,7 @@ def draw_grid(
     return ax
 
 
-def _swept_panels(result: EmpowermentMap) -> dict[str, Any]:
+def _swept_panels(result: Any) -> dict[str, Any]:
     """Each panel's title and its index in the map. A sweep over two more axes has several."""
     assert result.grid is not None
     held = [f"{name} = {x:g}" for name, x in result.grid.fixed.items()]
@@ -83,7 +81,7 @@ def _swept_panels(result: EmpowermentMap) -> dict[str, Any]:
     return {", ".join([f"{name} = {x:.12g}", *held]): k for k, x in enumerate(values)}
 
 
-def _draw_map(panels: list[Axes], result: EmpowermentMap, scale: float, label: str) -> None:
+def _draw_map(panels: list[Axes], result: Any, scale: float, label: str) -> None:
     assert result.grid is not None
     units, found = result.settings["units"], result.summary()
     axes = dict(list(result.grid.axes.items())[-2:])
@@ -98,16 +96,16 @@ def _draw_map(panels: list[Axes], result: EmpowermentMap, scale: float, label: s
         panels[0].figure.colorbar(drawn, ax=panels if len(panels) > 1 else panels[0], label=label)
 
 
-def can_draw(result: EmpowermentMap) -> bool:
+def can_draw(result: Any) -> bool:
     """Whether it is a table's map, or on a grid of one or two axes and perhaps a short sweep."""
     if result.grid is None:
-        return "num_states" in result.settings
+        return "sweep" not in result.settings and result.states.size == result.value.size
     shape = result.grid.shape
     return len(shape) <= 2 + ("sweep" in result.settings and shape[0] <= MOST_PANELS)
 
 
 def empowerment_map(
-    result: EmpowermentMap,
+    result: Any,
     ax: Any = None,
     *,
     bits: bool = False,
@@ -145,7 +143,8 @@ def empowerment_map(
         raise ValueError(f"expected one axes for each of the panels {names}, got {len(axes)}")
 
     scale = 1 / math.log(2) if bits else 1
-    label = f"{settings['horizon']}-step {settings['quantity']} ({'bits' if bits else 'nats'})"
+    label = f"{settings['horizon']}-step " if "horizon" in settings else ""
+    label += f"{settings['quantity']} ({'bits' if bits else 'nats'})"
     if grid is not None:
         _draw_map(axes, result, scale, label)
     elif layout is not None:

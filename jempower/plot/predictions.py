@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jempower.models.propagation import Prediction
+from jempower.numerics.angles import turns, wrap
 from jempower.plot.style import LITERAL, stacked_axes
 
 
-def prediction(result: Prediction, ax: Any = None, *, observed: Any = None) -> Any:
+def prediction(result: Any, ax: Any = None, *, observed: Any = None) -> Any:
     """Draw each dimension's mean and 95% band against the step, and return the list of axes.
 
     Args:
@@ -23,9 +23,7 @@ def prediction(result: Prediction, ax: Any = None, *, observed: Any = None) -> A
         observed = np.array(observed, float)
         if observed.shape != mean.shape:
             raise ValueError(f"observed must have shape {mean.shape}, got shape {observed.shape}")
-        for k, period in enumerate(result.periods or ()):
-            if period:
-                observed[:, k] -= period * np.round((observed[:, k] - mean[:, k]) / period)
+        observed = mean + wrap(observed - mean, turns(result.periods))
     for k, (each, label) in enumerate(zip(axes, result.labels, strict=True)):
         (line,) = each.plot(steps, mean[:, k], label="predicted")
         band = mean[:, k] + 1.96 * np.outer([-1, 1], std[:, k])

@@ -6,70 +6,68 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status
+from jempower.base import Model, PyTree, Quantity, Result, Status
 from jempower.channels.plans import Plan
-from jempower.models.simulator import Simulator
-from jempower.models.tabular import TabularMDP
-from jempower.quantities.continuous import ContinuousLookahead
-from jempower.quantities.linearised import LinearLookahead
-from jempower.quantities.tabular import TabularLookahead
+from jempower.quantities import tree
+from jempower.quantities.linearised import Linearised
+from jempower.quantities.open_loop import OpenLoop
+from jempower.runtime.executor import Executor
 from jempower.shortfalls import shortfalls, warn_once
-
-Model = Simulator | TabularMDP
-Lookahead = ContinuousLookahead | LinearLookahead | TabularLookahead
 
 
 def require_model(model: Any) -> None:
     if not isinstance(model, Model):
         hint = "; call it first" if callable(model) else ""
-        raise TypeError(f"model must be a Simulator or a TabularMDP, got {model!r:.60}{hint}")
+        raise TypeError(
+            f"model must be a Simulator, a TabularMDP or another Model, got {model!r:.60}{hint}"
+        )
 
 
-def lookahead_for(
-    model: Model,
-    state_shape: tuple[int, ...],
-    horizon: int,
-    tol: Any,
-    plan: Plan | None,
-    budget: int | None = None,
-    power: ArrayLike | None = None,
-) -> Lookahead:
-    """What solves this kind of model."""
-    horizon = checks.whole_number(horizon, "horizon")
-    if power is not None:
-        if not isinstance(model, Simulator) or plan is not None or budget is not None:
-            raise ValueError("power= is for a simulator, and goes with no plan and no budget")
-        return LinearLookahead(model, state_shape[0], horizon, tol, power)
-    if isinstance(model, Simulator):
-        return ContinuousLookahead(model, state_shape[0], horizon, tol, plan, budget)
-    if plan is not None:
-        raise ValueError("a plan is for Gaussian outcomes; a TabularMDP takes none")
-    return TabularLookahead(model, horizon, tol, budget)
+def as_quantity(
+    quantity: Any, horizon: int | None, plan: Any = None, budget: Any = None, power: Any = None
+) -> Quantity:
+    """What the options of a public call ask for."""
+    if quantity is not None:
+        if not isinstance(quantity, Quantity):
+            raise TypeError(f"quantity must be one from jempower.quantities, got {quantity!r:.60}")
+        if any(x is not None for x in (horizon, plan, budget, power)):
+            raise ValueError("with quantity=, give horizon, plan, budget and power to the quantity")
+        return quantity
+    horizon = 3 if horizon is None else horizon
+    if power is None:
+        return OpenLoop(horizon, budget, plan)
+    if plan is not None or budget is not None:
+        raise ValueError("power= is for a simulator, and goes with no plan and no budget")
+    return Linearised(horizon, power)
 
 
-def one_state(model: Model, state: Any) -> AnyArray:
+def one_state(model: Model, state: Any) -> PyTree:
     require_model(model)
     state = model.as_states(state, "state")
-    if state.ndim != model.state_ndim:
+    if model.state_ndim is not None and state.ndim != model.state_ndim:
         raise ValueError(f"state must be one state, got shape {state.shape}; use empowerment_map")
     return state
 
 
-def refuse_if_too_large(status: np.ndarray, horizon: int) -> None:
+def refuse_if_too_large(status: np.ndarray, model: Model) -> None:
     """Raise if not one of these states could be solved in memory."""
     if np.all(status == Status.TOO_LARGE):
-        raise checks.TooLargeError(f"at horizon {horizon}, {Status.TOO_LARGE.message}")
+        cause = Status.TOO_LARGE.message.partition(";")[0]
+        raise checks.TooLargeError(f"{cause}. {tree.advice(max(model.num_actions, 2))}")
 
 
+@checks.standard_promotion()
 def empowerment(
     model: Model,
     state: Any,
-    horizon: int = 3,
+    horizon: int | None = None,
     *,
+    quantity: Quantity | None = None,
     tol: ArrayLike | None = None,
     plan: Plan | None = None,
     budget: int | None = None,
     power: ArrayLike | None = None,
+    key: Any = 0,
 ) -> Result:
     """The capacity, in nats, from a state's action sequences to what is seen after them.
 
@@ -78,15 +76,17 @@ def empowerment(
     Args:
         model: A `Simulator`, a learned model or a `TabularMDP`.
         state: One state: a vector, or for a table an integer. For many, use `empowerment_map`.
-        horizon: The number of actions in a sequence.
+        horizon: The number of actions in a sequence; 3 by default.
+        quantity: Another question than that of `horizon`, from `jempower.quantities`.
         tol: The error asked for. By default 1e-5 for tables, 1e-3 for one or two observed
             dimensions, and 5e-3 for more.
         plan: How to integrate a simulator's outcomes. By default it is chosen to meet `tol`.
         budget: For long horizons, the most prefixes to extend at each step. If any are dropped,
             the status says that the value is a lower bound. By default all are kept.
         power: For continuous actions, the limit on the expected sum of their squares over the
-            sequence. The dynamics are then linearised about actions of 0. This is another
-            quantity than the empowerment of the model's own list of actions.
+            sequence. The dynamics are then linearised. This is another quantity than the
+            empowerment of the model's own list of actions.
+        key: A seed or a `jax.random` key, for whatever is sampled.
 
     Returns:
         `.sequences[i]` lists the action indices that have weight `.distribution[i]`. Of several
@@ -94,8 +94,10 @@ def empowerment(
         the weight.
     """
     state = one_state(model, state)
-    result = lookahead_for(model, state.shape, horizon, tol, plan, budget, power).one(state)
+    result = Executor(
+        as_quantity(quantity, horizon, plan, budget, power), model, state, tol, key
+    ).one(state)
     if not checks.is_traced(result):
-        refuse_if_too_large(result.status, horizon)
+        refuse_if_too_large(result.status, model)
         warn_once(shortfalls(result))
     return result

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from jempower import checks
-from jempower.quantities.continuous import ContinuousLookahead
-from jempower.quantities.empowerment import Model, lookahead_for, one_state
-from jempower.quantities.tabular import TabularLookahead
+from jempower.base import Model
+from jempower.quantities.empowerment import one_state
+from jempower.quantities.open_loop import OpenLoop
+from jempower.runtime.executor import Executor
 
 
+@checks.standard_promotion()
 def equivalent_actions(
     model: Model, state: Any, horizon: int = 1, *, within: float = 0.01
 ) -> list[list[int]]:
@@ -26,10 +28,6 @@ def equivalent_actions(
     if checks.is_traced(model, state):
         raise TypeError("equivalent_actions gives lists of varying length, and cannot be traced")
     within = float(checks.scalars({"within": within}, {})["within"])
-    lookahead = lookahead_for(model, state.shape, horizon, None, None)
-    if isinstance(lookahead, TabularLookahead):
-        labels = lookahead.first_action_classes(state)
-    else:
-        assert isinstance(lookahead, ContinuousLookahead)
-        labels = lookahead.first_action_classes(state, within)
+    asked = Executor(OpenLoop(horizon), model, state)
+    labels = asked.method.first_action_classes(asked.model, state, within)  # type: ignore[attr-defined]
     return [np.flatnonzero(labels == label).tolist() for label in dict.fromkeys(labels.tolist())]

@@ -4,6 +4,7 @@ Sequences that lead to the same distribution over states have the same future, s
 at every step. Many start states advance together, as the rows of one sparse matrix.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ class Frontier(NamedTuple):
     owners: np.ndarray
     level: Level | None
     masses: np.ndarray  # of each row, if actions are drawn independently at each step
-    radii: np.ndarray  # of each row: how far its owner's pruning reached, as in `pruning.Pruned`
+    radii: np.ndarray  # of each row: the farthest that its owner's dropped prefixes lay
 
     @property
     def starts(self) -> np.ndarray:
@@ -122,15 +123,24 @@ class Merger:
     """Expands start states of one model to one horizon."""
 
     def __init__(self, model: TabularMDP, horizon: int, budget: int | None = None) -> None:
-        if horizon > MAX_HORIZON:
+        self.model, self.horizon, self.budget = model, horizon, budget
+        self.states, self.actions = model.num_states, model.num_actions
+
+    @functools.cached_property
+    def graphs(self) -> tuple[Any, Any]:
+        """Which states can follow each state, and which observations."""
+        sensor = self.model.sensor
+        return self.model.transitions.pattern(self.actions), sensor and sensor.pattern()
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        if self.horizon > MAX_HORIZON:
             raise checks.TooLargeError(
-                f"sequences of {horizon:,} actions are too long to list; the limit is "
+                f"sequences of {self.horizon:,} actions are too long to list; the limit is "
                 f"{MAX_HORIZON:,}, except for maps of deterministic worlds without distributions"
             )
-        self.horizon, self.states, self.actions = horizon, model.num_states, model.num_actions
-        self.budget = budget
-        first, *sensing = (Step.of(*stage) for stage in model.stages(1))
-        self.steps = [first] * horizon + sensing
+        first, *sensing = (Step.of(*stage) for stage in self.model.stages(1))
+        return [first] * self.horizon + sensing
 
     def expand(
         self, states: np.ndarray, *, history: bool, policy: np.ndarray | None = None

@@ -1,7 +1,7 @@
 """Long horizons: keep the prefixes whose outcomes lie farthest apart, and extend only them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +10,24 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.base import AnyArray, Status
+from jempower.base import AnyArray, Model, PyTree, Status
 from jempower.channels.mixture import FARTHEST
-from jempower.models.simulator import Simulator
 from jempower.numerics.angles import turns, wrap
-from jempower.numerics.xla import stored
-from jempower.quantities import tree
-from jempower.quantities.tree import Node, Tree
+from jempower.numerics.xla import column_sums, stored
+from jempower.quantities import rounding, tree
+from jempower.quantities.tree import Node
 
 MAX_HORIZON, MAX_BUDGET = 10_000, 2**14
 # In deviations of the noise, from the nearest prefix that was kept. Dropping a prefix nearer than
 # `SAME` loses nothing, and dropping one beyond `FAR` began to cost the pendulum over 0.5%.
 SAME, FAR = 1e-5, 1.5
+# The actions after which a prefix is observed, and the weight of its own state beside that.
+LOOK_AHEAD, OWN_SHARE = 3, 0.1
 
 
-class Pruned(NamedTuple):
-    sequences: Int[Array, "sequence step"]
-    radius: Float[Array, ""]  # the farthest that a dropped prefix lay from those kept
-
-
-def checked_budget(budget: Any, actions: int, horizon: int) -> int | None:
+def needed_budget(budget: int | None, actions: int, horizon: int) -> int | None:
     """The budget, or None if it leaves room for every prefix."""
-    if budget is None:
-        return None
-    budget = checks.whole_number(budget, "budget")
-    if actions == 1 or (horizon <= 64 and actions ** (horizon - 1) <= budget):
+    if budget is None or actions == 1 or (horizon <= 64 and actions ** (horizon - 1) <= budget):
         return None
     if horizon > MAX_HORIZON or budget > MAX_BUDGET or budget * actions > tree.MAX_SEQUENCES:
         raise checks.TooLargeError(
@@ -44,11 +37,10 @@ def checked_budget(budget: Any, actions: int, horizon: int) -> int | None:
     return budget
 
 
-def status_after(status: AnyArray, radius: AnyArray, xp: Any = jnp) -> AnyArray:
-    """The status of a value from the kept sequences alone."""
-    bounded = (status == Status.CONVERGED) & (radius > SAME)
+def status_within(radius: AnyArray, xp: Any = jnp) -> AnyArray:
+    """That of a value which meets `tol`, if no dropped prefix lay farther from the kept ones."""
     kind = xp.where(radius > FAR, int(Status.BUDGET_LIMIT), int(Status.LOWER_BOUND))
-    return xp.where(bounded, kind, status).astype(np.int8)
+    return xp.where(radius > SAME, kind, int(Status.CONVERGED))
 
 
 def farthest_first(
@@ -72,68 +64,110 @@ def farthest_first(
     return picked, xp.sqrt(xp.maximum(nearest.max(), 0))
 
 
-def _coordinates(model: Simulator, nodes: Node) -> tuple[Float[Array, "axis node"], Array]:
-    """Where the nodes lie, in deviations of the noise, and each axis's period."""
-    periods: AnyArray
-    seen, periods = jax.vmap(model.observe)(nodes.state), turns(model.observed_periods)
-    numbers = (x.reshape(len(seen), -1) for x in (seen / model.sensor_std, *jax.tree.leaves(nodes)))
-    sound = (jnp.abs(jnp.hstack(list(numbers))) < FARTHEST).all(1)
-    seen, nodes = jax.tree.map(lambda x: jnp.where(sound, x.T, x.T[..., :1]).T, (seen, nodes))
-    variances = jnp.broadcast_to(model.sensor_std**2, seen.shape[1:])
-    if model.sensor is None and nodes.covariance is not None:
-        variances += nodes.covariance.diagonal(0, 1, 2).mean(0)
-    x, periods = wrap(seen - seen[0], periods) / variances**0.5, periods / variances**0.5
-    scales = variances**-0.5
-    if model.sensor is not None:
-        # What the sensor hides now may show later, so the state counts too, as widely spread.
-        hidden = wrap(nodes.state - nodes.state[0], turns(model.periods))
-        scales = jnp.maximum(x.std(0).mean(), 1) / jnp.where(hidden.any(0), hidden.std(0), 1)
-        x = jnp.concatenate([x, hidden * scales], 1)
-        periods = jnp.concatenate([periods, turns(model.periods) * scales])
+def _coordinates(model: Model, nodes: Node, ahead: Node) -> tuple[Float[Array, "axis node"], Array]:
+    """Where the nodes lie, in deviations of the noise, and each axis's period.
+
+    What the sensor misses now may show later, so a node is placed by what is seen `ahead` of it.
+    Its state counts too, a little, so that only true repeats coincide.
+    """
+    states, seen = jax.vmap(tree.vector)(nodes.state), rounding.observed(model, ahead)
+    extras = [] if nodes.covariance is None else [nodes.covariance.reshape(len(seen), -1)]
+    sound = (jnp.abs(jnp.hstack([states, *extras])) < FARTHEST).all(1)
+    variances = jnp.broadcast_to(jnp.square(model.sensor_std), seen.shape[1:])
+    if nodes.covariance is not None and model.sensor is None:
+        variances += jnp.where(sound[:, None], nodes.covariance.diagonal(0, 1, 2), 0).mean(0)
+
+    def centred(x: Array, periods: Any) -> tuple[Array, Array]:
+        periods = jnp.broadcast_to(turns(periods), x.shape[1:])
+        x = wrap(x - jnp.nan_to_num(x[jnp.argmax(sound)]), periods)
+        return jnp.where(sound[:, None] & (jnp.abs(x) < FARTHEST), x, 0), periods
+
+    x, periods = (part / variances**0.5 for part in centred(seen, model.observed_periods))
+    own, own_periods = centred(states, model.periods)
+    # Differences that are mere roundings are not magnified.
+    sizes = jnp.where(sound[:, None], jnp.abs(states), 0).max(0)
+    widths = jnp.maximum(own.std(0), 1e-3 * sizes + 1e-30)
+    scales = OWN_SHARE * jnp.maximum(x.std(0).mean(), 1) / widths
+    x, periods = jnp.hstack([x, own * scales]), jnp.append(periods, own_periods * scales)
     if nodes.covariance is not None:  # Equal means with unequal noise are no repeats.
-        spreads = nodes.covariance * jnp.outer(scales, scales) / 2
-        spreads = spreads[:, *np.tril_indices(len(scales))]
-        x, periods = jnp.hstack([x, spreads]), jnp.append(periods, jnp.zeros(spreads.shape[1]))
+        deviations = jnp.where(sound[:, None], nodes.covariance.diagonal(0, 1, 2), 0).mean(0) ** 0.5
+        shapes = nodes.covariance / jnp.maximum(2 * jnp.outer(deviations, deviations), 1e-30)
+        shapes = shapes[:, *np.tril_indices(len(scales))]
+        x, periods = jnp.hstack([x, shapes]), jnp.append(periods, jnp.zeros(shapes.shape[1]))
     # All that failed lie at one distant point, so that one of them is kept. So do all that
-    # diverged, so that it is reported.
-    apart = 1e17 * jnp.where(sound, nodes.failed, 2).astype(x.dtype)
-    x = jnp.where(apart[:, None] > 0, 0, jnp.nan_to_num(x))
+    # diverged or are about to, so that it is reported.
+    doomed = ~(jnp.abs(seen) < FARTHEST).all(1)
+    apart = 1e17 * jnp.select([~sound, nodes.failed, doomed], [3, 1, 2]).astype(x.dtype)
+    x = jnp.where(apart[:, None] > 0, 0, x)
     return jnp.vstack([x.T, apart]), jnp.append(periods, 0)
 
 
-def _select(model: Simulator, nodes: Node, budget: int) -> tuple[Array, Array]:
-    x, periods = stored(lax.stop_gradient(_coordinates(model, lax.stop_gradient(nodes))))
+def _select(model: Model, nodes: Node, ahead: Node, budget: int) -> tuple[Array, Array]:
+    x, periods = stored(_coordinates(*lax.stop_gradient((model, nodes, ahead))))
 
     def squares_from(index: Array) -> Array:
-        return sum(wrap(axis - axis[index], p) ** 2 for axis, p in zip(x, periods, strict=True))  # type: ignore[return-value]
+        offsets = x - x[:, index, None]
+        angles = any(model.periods or ()) or any(model.observed_periods)
+        return column_sums((wrap(offsets, periods[:, None]) if angles else offsets) ** 2)
 
     return farthest_first(squares_from, x.shape[1], budget)
 
 
 def expand(
-    model: Simulator, state: Float[Array, " dim"], horizon: int, budget: int
-) -> tuple[Tree, Pruned]:
-    """All children of the `budget` prefixes that are kept at the last step but one."""
-    count, grower = model.num_actions, tree.Grower(model, state, model.hold)
-    grown, whole = grower.root(), 0
-    while count**whole <= budget:
-        grown, whole = grower.grow(grown, whole), whole + 1
+    model: Model, state: PyTree, horizon: int, budget: int, gaussian: bool
+) -> tuple[Node, Int[Array, "sequence step"], Float[Array, ""]]:
+    """All children of the `budget` prefixes that are kept at the last step but one.
+
+    Also their sequences, and the farthest that a dropped prefix lay from those kept.
+    """
+    count, actions = model.num_actions, jnp.asarray(model.actions)
+    whole = next(n for n in range(1, horizon) if count**n > budget)
     # Padded with repeats, so that all later levels are alike and one loop serves any horizon.
     first = np.minimum(np.arange(budget * count), count**whole - 1)
+    middle = jnp.argmin(((actions - actions.mean(0)) ** 2).reshape(count, -1).sum(1))
 
-    def take(grown: Tree, rows: AnyArray) -> Tree:
-        return grown._replace(leaves=jax.tree.map(lambda x: x[rows], grown.leaves))
+    def take(nodes: Node, rows: AnyArray) -> Node:
+        return jax.tree.map(lambda x: x[rows], nodes)
 
-    def advance(grown: Tree, level: Any) -> tuple[Tree, Any]:
-        kept, radius = _select(model, grown.leaves, budget)
-        return grower.grow(take(grown, kept), level), (kept, radius)
+    def look_ahead(nodes: Node, steps: Array) -> Node:
+        """Without noise, under the middle action. A sequence that fails stays where it was."""
 
-    grown, (kept, radii) = lax.scan(advance, take(grown, first), jnp.arange(whole, horizon))
+        def step(node: Node) -> Node:
+            return tree.advance(model, node.state, node, actions[middle], model.hold)
+
+        def level(nodes: Node, wanted: Array) -> tuple[Node, None]:
+            return lax.cond(wanted, jax.vmap(step), lambda x: x, nodes), None
+
+        return lax.scan(level, Node(*nodes[:3]), jnp.arange(LOOK_AHEAD) < steps)[0]
+
+    def advance(carry: tuple[Node, Node], level: Array) -> tuple[tuple[Node, Node], Any]:
+        ahead = look_ahead(carry[0], horizon - level)
+        kept, radius = _select(model, carry[0], ahead, budget)
+        return (tree.children(model, state, take(carry[0], kept), model.hold), ahead), (
+            kept,
+            radius,
+        )
+
+    nodes = take(tree.expand(model, state, whole, gaussian), first)
+    levels = jnp.arange(whole, horizon)
+    (leaves, ahead), (kept, radii) = lax.scan(advance, (nodes, Node(*nodes[:3])), levels)
+    rows = np.arange(budget * count)
+    parents, last = kept[-1][rows // count], rows % count
+    if not gaussian:
+        # Where the last action does not show, its rows go to the dropped prefixes instead, whose
+        # look ahead has completed them.
+        seen = rounding.observed(model, leaves)
+        siblings = rows - last
+        spare = (last > 0) & (jnp.abs((seen - seen[siblings]) / model.sensor_std).max(1) < SAME)
+        spare &= leaves.failed == leaves.failed[siblings]
+        dropped = jnp.argsort(jnp.zeros(len(rows), bool).at[kept[-1]].set(True))
+        dropped = dropped[np.maximum(rows - rows // count - 1, 0)]
+        leaves = jax.tree.map(
+            lambda x, y: jnp.where(spare, x.T, y.T).T, take(ahead, dropped), leaves
+        )
+        parents, last = jnp.where(spare, dropped, parents), jnp.where(spare, middle, last)
     rows, later = lax.scan(
-        lambda rows, kept: (kept[rows // count], rows % count),
-        jnp.arange(budget * count),
-        kept,
-        reverse=True,
+        lambda rows, kept: (kept[rows // count], rows % count), parents, kept[:-1], reverse=True
     )
     prefixes = jnp.asarray(tree.sequences(count, whole)[first])[rows]
-    return grown, Pruned(jnp.hstack([prefixes, later.T.astype(jnp.int32)]), radii.max())
+    return leaves, jnp.column_stack([prefixes, later.T, last]).astype(jnp.int32), radii.max()

@@ -65,12 +65,12 @@ def _after(edges: _Edges, bits: np.ndarray, steps: int) -> np.ndarray:
     return bits
 
 
-def count_reached(graph: Any, sources: np.ndarray, steps: int, sensor: Any = None) -> np.ndarray:
+def count_reached(graph: Any, sensor: Any, sources: np.ndarray, steps: int) -> np.ndarray:
     """For each source, the number of states, or of observations, after exactly `steps` steps.
 
     Args:
         graph: A boolean sparse [state, state] matrix: whether some action leads there.
-        sensor: A boolean sparse [state, observation] matrix.
+        sensor: A boolean sparse [state, observation] matrix, or None.
     """
     counts = []
     for start in range(0, len(sources), SOURCES):

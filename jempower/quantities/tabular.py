@@ -1,82 +1,72 @@
-"""Empowerment of tables: by counting, by merged sequences, or with fixed shapes under jit."""
+"""Open-loop empowerment of tables: by counting, by merged sequences, or with fixed shapes."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
+import equinox as eqx
 import numpy as np
 
-from jempower import checks
-from jempower.base import AnyArray, Result, join
+from jempower.base import Model, Quantity, Result, Status, join
 from jempower.channels import discrete, stacked
-from jempower.models.tabular import TabularMDP
-from jempower.quantities import pruning, reach, tree, unmerged
+from jempower.quantities import pruning, reach
 from jempower.quantities.merging import Merger
+from jempower.quantities.sequences import Sequences
+from jempower.quantities.unmerged import UnmergedTable
 from jempower.runtime import batching
+from jempower.runtime.executor import OnHost
 
 
-class TabularLookahead:
-    """A table, a horizon and a tolerance, checked and ready for states."""
+class MergedTable(OnHost):
+    """Sequences with the same distribution over states are merged at every step."""
 
-    code = ""
-    ceiling_advice = (
+    asked: Sequences
+    merger: Merger = eqx.field(static=True)
+
+    default_tol: ClassVar[float] = discrete.DEFAULT_TOL
+    ceiling_advice: ClassVar[str] = (
         "ln(number of sequences), where every sequence is told apart: raise the horizon"
     )
-    chunk = 1024
-    sequences = None  # Each state has its own.
 
-    def __init__(self, model: TabularMDP, horizon: int, tol: Any, budget: Any) -> None:
-        self.model, self.horizon = model, horizon
-        self.tol = checks.tolerance(tol, discrete.DEFAULT_TOL)
-        self.deterministic = model.transitions.width == 1 and (
-            model.sensor is None or model.sensor.width == 1
-        )
-        self.budget = pruning.checked_budget(budget, model.num_actions, horizon)
-        self.grain = reach.SOURCES if self.deterministic else batching.BLOCK
-        if self.deterministic:  # It has no more distinct prefixes than states, so none need go.
-            self.budget = None
+    @classmethod
+    def of(cls, asked: Sequences, model: Any) -> "MergedTable":
+        if model.deterministic:  # It has no more distinct prefixes than states, so none need go.
+            asked = dataclasses.replace(asked, budget=None)
+        return cls(asked, Merger(model, asked.horizon, asked.budget))
 
-    @functools.cached_property
-    def _merger(self) -> Merger:
-        return Merger(self.model, self.horizon, self.budget)
+    @property
+    def grain(self) -> int:  # type: ignore[override]
+        return reach.SOURCES if self.merger.model.deterministic else batching.BLOCK
 
-    @functools.cached_property
-    def _graphs(self) -> tuple[Any, Any]:
-        sensor = self.model.sensor
-        return self.model.transitions.pattern(self.model.num_actions), sensor and sensor.pattern()
+    def sizes(self) -> tuple[int, int]:
+        return 1024, 1
 
-    def one(self, state: AnyArray) -> Result:
-        """One state, traced or not. A concrete one gets a weight for each distinct outcome."""
-        if checks.is_traced(self.model, state, self.tol):
-            if self.budget:
-                raise TypeError("a table is pruned on the host, so budget= cannot be traced")
-            result = unmerged.solve(self.model, state, self.tol, self.horizon)
-            sequences = tree.sequences(self.model.num_actions, self.horizon)
-            return dataclasses.replace(result, sequences=jnp.asarray(sequences))
-        with jax.core.eval_context():  # Nothing depends on a trace that may be under way.
-            return jax.tree.map(lambda x: x[0], next(self._merged(state[None], weights=True)))
+    def describe(self) -> dict[str, Any]:
+        return self.asked.describe()
 
-    def many(self, states: np.ndarray, weights: bool) -> tuple[Result, np.ndarray]:
-        """Concrete states, and the greatest value that each could have had."""
-        if self.deterministic and not weights:
-            graph, sensor = self._graphs
-            result = stacked.exact(
-                np.log(reach.count_reached(graph, states, self.horizon, sensor)), self.tol
-            )
+    def traceable(self, model: Model, state: Any) -> Quantity:
+        if self.asked.budget:
+            raise TypeError("a table is pruned on the host, so budget= cannot be traced")
+        return UnmergedTable.of(self.asked, model, state)
+
+    def solve_batch(self, model: Any, states: Any, key: Any, tol: Any, weights: bool) -> Result:
+        if self.asked.policy is not None:
+            return stacked.exact(np.concatenate(list(self._information(states))), tol)
+        if model.deterministic and not weights:
+            counts = reach.count_reached(*self.merger.graphs, states, self.asked.horizon)
+            result = stacked.exact(np.log(counts), tol)
         else:
-            result = join(list(self._merged(states, weights)))
-        return result, np.full(len(states), self.horizon * math.log(self.model.num_actions))
+            result = join(list(self._capacities(states, tol, weights)))
+        ceiling = np.full(len(states), self.asked.horizon * math.log(model.num_actions))
+        return dataclasses.replace(result, ceiling=ceiling)
 
-    def _merged(self, states: np.ndarray, weights: bool) -> Iterator[Result]:
-        for frontier in self._merger.expand(states, history=weights):
+    def _capacities(self, states: np.ndarray, tol: Any, weights: bool) -> Iterator[Result]:
+        for frontier in self.merger.expand(states, history=weights):
             stack = stacked.Stack(frontier.matrix, frontier.starts)
-            result = stack.capacities(self.tol)
-            status = pruning.status_after(result.status, frontier.radii[stack.starts[:-1]], np)
-            result = dataclasses.replace(result, status=status)
+            result = stack.capacities(tol)
+            met = result.status == Status.CONVERGED
+            result.status[met] = pruning.status_within(frontier.radii[stack.starts[:-1]], np)[met]
             if not weights:
                 yield dataclasses.replace(result, distribution=None)
                 continue
@@ -85,26 +75,20 @@ class TabularLookahead:
             yield dataclasses.replace(
                 result,
                 distribution=result.distribution[rows] * (places < heights),
-                sequences=self._merger.sequences(frontier)[rows],
+                sequences=self.merger.sequences(frontier)[rows],
             )
 
-    def information(self, states: np.ndarray, policy: np.ndarray) -> Result:
-        """Mutual information under chances for each action at every step, or for each sequence."""
-        values = []
-        if len(policy) == self.model.num_actions:
-            for frontier in self._merger.expand(states, history=False, policy=policy):
-                values.append(
-                    stacked.Stack(frontier.matrix, frontier.starts).information(frontier.masses)
-                )
-        else:
-            for state in states:
-                frontier = next(self._merger.expand(state[None], history=True))
-                masses = np.bincount(self._merger.rows_of_sequences(frontier), policy)
-                values.append(stacked.Stack(frontier.matrix, frontier.starts).information(masses))
-        return stacked.exact(np.concatenate(values), self.tol)
+    def _information(self, states: np.ndarray) -> Iterator[np.ndarray]:
+        policy, merger = self.asked.policy, self.merger
+        if len(policy) == merger.actions:
+            for frontier in merger.expand(states, history=False, policy=policy):
+                yield stacked.Stack(frontier.matrix, frontier.starts).information(frontier.masses)
+            return
+        for state in states:
+            frontier = next(merger.expand(state[None], history=True))
+            masses = np.bincount(merger.rows_of_sequences(frontier), policy)
+            yield stacked.Stack(frontier.matrix, frontier.starts).information(masses)
 
-    def first_action_classes(self, state: np.ndarray) -> np.ndarray:
+    def first_action_classes(self, model: Model, state: np.ndarray, within: float) -> np.ndarray:
         """Equal labels for first actions whose outcomes are equal under every continuation."""
-        return self._merger.first_action_classes(
-            next(self._merger.expand(state[None], history=True))
-        )
+        return self.merger.first_action_classes(next(self.merger.expand(state[None], history=True)))

@@ -1,4 +1,4 @@
-"""The outcomes of every action sequence of a simulator, with each prefix simulated once."""
+"""The ends of every action sequence, with each prefix simulated once."""
 
 import functools
 import math
@@ -8,36 +8,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.models.capture import LONG
-from jempower.models.simulator import Simulator
+from jempower.base import Model, PyTree
+from jempower.channels.plans import MOST_POOLED_ROWS
 from jempower.numerics.xla import stored
 
 MAX_SEQUENCES = 2**20
 MAX_TREE_ENTRIES = 2**26
-# In roundings. A single one could be rounded away again.
-NUDGE = 8
-GROUP = 64
+# A state this many roundings from a terminal one may have been put on the wrong side.
+THRESHOLD_ROUNDINGS = 16
 
 
 class Node(NamedTuple):
-    """The end of a prefix. The last two are None unless the model is noisy."""
+    """The end of a prefix. The last two are None unless Gaussians are propagated."""
 
-    state: Float[Array, "*sequence dim"]  # or its mean
+    state: PyTree  # or its mean
     failed: Bool[Array, "*sequence"]
+    marginal: Bool[Array, "*sequence"]  # whether a rounding may have decided that
     covariance: Float[Array, "*sequence dim dim"] | None = None
-    doubt: Float[Array, "*sequence dim"] | None = None  # what the model's ignorance added, summed
+    epistemic: Float[Array, "*sequence dim"] | None = None  # variance, summed over the steps
 
 
-def count_sequences(
-    actions: int,
-    horizon: int,
-    dims: int = 1,
-    *,
-    way_out: str = "look further with hold=, or get a lower bound by pruning with budget=256",
-) -> int:
+def count_sequences(actions: int, horizon: int, dims: int = 1, way_out: str = "") -> int:
     """actions^horizon, or a refusal if they cannot all be held."""
     limit = min(MAX_SEQUENCES, MAX_TREE_ENTRIES // dims)
     if horizon * math.log(actions) > math.log(limit) + 1e-9:
@@ -45,10 +40,19 @@ def count_sequences(
         count = f"{actions**horizon:,}" if digits < 15 else f"about 10^{digits:.0f}"
         raise checks.TooLargeError(
             f"horizon {horizon} with {actions} actions makes {count} action sequences, and at most "
-            f"{limit:,} fit in memory. Use a horizon of at most "
-            f"{int(math.log(limit, actions) + 1e-9)}, {way_out}"
+            f"{limit:,} fit in memory. {advice(actions, limit, way_out)}"
         )
     return actions**horizon
+
+
+def advice(actions: int, limit: int = MAX_SEQUENCES, way_out: str = "") -> str:
+    """What will fit, even if no two sequences have the same outcome."""
+    most = min(limit, MOST_POOLED_ROWS)
+    way_out = way_out or (
+        "look further with hold=, or get a lower bound by pruning with "
+        f"budget={max(min(256, most // 2 // actions), 1)}"
+    )
+    return f"Use a horizon of at most {max(int(math.log(most, actions) + 1e-9), 1)}, {way_out}"
 
 
 def place_values(actions: int, horizon: int) -> np.ndarray:
@@ -62,129 +66,133 @@ def sequences(actions: int, horizon: int) -> np.ndarray:
     return np.arange(actions**horizon, dtype=np.int32)[:, None] // places % actions
 
 
-class Tree(NamedTuple):
-    """The end of every sequence, and a measure of how the dynamics amplify rounding.
-
-    Two sequences are simulated three more times: plainly, and nudged up and down before each
-    action. A noisy model has no such probes, since its noise is amplified just as much.
-    """
-
-    leaves: Node
-    probes: Node | None  # [3 * 2]
+def size_of(state: PyTree) -> int:
+    return sum(math.prod(np.shape(x)) for x in jax.tree.leaves(state))
 
 
-def nudges(state: Float[Array, " dim"]) -> Float[np.ndarray, "2 probe dim"]:
-    """Factors near 1, and their opposites. They differ between dimensions, as roundings do."""
-    pattern = np.cos(np.outer([1.0, 2.4], np.arange(len(state))))
-    pattern += np.sign(pattern) / 2
-    return (1 + NUDGE * jnp.finfo(state.dtype).eps * np.array([pattern, -pattern])).astype(
-        state.dtype
-    )
+def vector(tree: PyTree) -> Float[Array, " number"]:
+    """All the numbers of a state or an observation."""
+    return ravel_pytree(jax.tree.map(lambda x: jnp.asarray(x, float), tree))[0]
 
 
-def _survive(model: Simulator, before: Node, after: Node, start: Array) -> Node:
+def nudged(state: PyTree, roundings: Any) -> PyTree:
+    """A state that is so many roundings off. A number with few digits was never rounded."""
+
+    def nudge(x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        # The sizes differ between dimensions, as roundings do.
+        pattern = 1 + np.cos(2.4 * np.arange(x.size)).reshape(x.shape) / 2
+        move = jnp.abs(x) * (jnp.finfo(x.dtype).eps * roundings * pattern).astype(x.dtype)
+        return jnp.where(lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, 12) == x, x, x + move)
+
+    return jax.tree.map(nudge, state)
+
+
+def _is_marginal(model: Model, state: PyTree, failed: Array) -> Array:
+    state = lax.stop_gradient(state)
+    if not jax.enable_x64.value:
+        ends = (nudged(state, x * THRESHOLD_ROUNDINGS) for x in (-1, 1))
+        return jnp.not_equal(*map(model.has_failed, ends))
+
+    def decimal(x: Array) -> Array:
+        """No higher precision can settle it, but 0.1 + 0.2 was surely meant to be 0.3."""
+        if x.dtype != jnp.float64:
+            return x
+        short = jnp.round(x * 1e9) / jnp.where(x == x, 1e9, 1)  # Or XLA multiplies by 1e-9.
+        return jnp.where(jnp.abs(x - short) < 4e-15 * jnp.maximum(jnp.abs(x), 0.1), short, x)
+
+    return model.has_failed(jax.tree.map(decimal, state)) != failed
+
+
+def _judged(model: Model, before: Node, after: Node, start: PyTree) -> Node:
     """A sequence that fails is put back at the start, and stays failed.
 
     Beyond where it failed the step may be undefined, which would spoil the gradient.
     """
-    if model.terminal is None:
+    if not model.can_fail:
         return after
-    failed = before.failed | model.has_failed(after.state)
-    after = after._replace(failed=failed, state=jnp.where(failed, start, after.state))
-    if after.covariance is None:
-        return after
-    return after._replace(covariance=jnp.where(failed, 0, after.covariance))
+    fails = model.has_failed(after.state)
+    marginal = after.covariance is None and ~before.failed & _is_marginal(model, after.state, fails)
+    failed = before.failed | fails
+    state = jax.tree.map(
+        functools.partial(jnp.where, failed), lax.stop_gradient(start), after.state
+    )
+    covariance = None if after.covariance is None else jnp.where(failed, 0, after.covariance)
+    return Node(state, failed, before.marginal | marginal, covariance, after.epistemic)
 
 
-class Grower:
-    """Takes a tree from one level to the next."""
-
-    def __init__(self, model: Simulator, state: Float[Array, " dim"], hold: int) -> None:
-        self.model, self.state, self.hold = model, state, hold
-        self.start = lax.stop_gradient(state)
-        self._advance = jax.jit(self._certain)  # Traced once for all levels.
-
-    def root(self) -> Tree:
-        node = Node(self.state, self.model.has_failed(self.state))
-        if not self.model.noisy:
-            return Tree(*(jax.tree.map(lambda x, n=n: jnp.stack([x] * n), node) for n in (1, 6)))
-        zeros = jnp.zeros_like(self.state)
-        node = node._replace(covariance=jnp.diag(zeros), doubt=zeros)
-        return Tree(jax.tree.map(lambda x: x[None], node), None)
-
-    def _certain(self, node: Node, action: Array) -> Node:
-        def tick(_: int, node: Node) -> Node:
-            after = node._replace(state=self.model.step(node.state, action))
-            return _survive(self.model, node, after, self.start)
-
-        return tick(0, node) if self.hold == 1 else lax.fori_loop(0, self.hold, tick, node)
-
-    def _uncertain(self, node: Node, actions: Array) -> Node:
-        """One step of one node under several actions, which may share their work."""
-        assert node.covariance is not None and node.doubt is not None
-        means, covariances, doubts = self.model.branch(node.state, node.covariance, actions)
-        after = Node(means, node.failed.repeat(len(actions)), covariances, node.doubt + doubts)
-        return jax.vmap(lambda child: _survive(self.model, node, child, self.start))(after)
-
-    def grow(self, tree: Tree, level: ArrayLike) -> Tree:
-        """Each leaf's children, in order of their action."""
-        count, actions = self.model.num_actions, jnp.asarray(self.model.actions)
-        taken = np.arange(len(tree.leaves.state) * count) % count
-        if tree.probes is None:
-
-            def branch(nodes: Node, actions: Array, axis: int | None) -> Node:
-                children = jax.vmap(self._uncertain, (0, axis))(nodes, actions)
-                return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), children)
-
-            nodes = branch(tree.leaves, actions, None)
-            if self.hold > 1:
-                held = actions[taken, None]
-                nodes = lax.fori_loop(1, self.hold, lambda _, nodes: branch(nodes, held, 0), nodes)
-            return Tree(stored(nodes), None)
-        parents = jax.tree.map(lambda x: x.repeat(count, 0), tree.leaves)
-        return self._step_all(Tree(parents, tree.probes), taken, level)
-
-    def _step_all(self, tree: Tree, taken: np.ndarray, level: ArrayLike) -> Tree:
-        """Each leaf after the action that it takes, and the probes after this level's."""
-        assert tree.probes is not None
-        count, actions = self.model.num_actions, jnp.asarray(self.model.actions)
-        # The probes ride behind the leaves, so that they need no pass of their own.
-        factors = np.concatenate([np.ones_like(nudges(self.state)[0]), *nudges(self.state)])
-        probes = tree.probes._replace(state=tree.probes.state * factors)
-        parents = jax.tree.map(lambda x, y: jnp.concatenate([x, y]), tree.leaves, probes)
-        xp: Any = jnp if checks.is_traced(level) else np
-        taken = xp.concatenate([taken, xp.array([level, -1 - level // 2] * 3) % count])  # type: ignore[operator]
-        # Fused into the next level, each prefix would be simulated again for every leaf.
-        nodes = stored(jax.vmap(self._advance)(*stored((parents, actions[taken]))))
-        return Tree(jax.tree.map(lambda x: x[:-6], nodes), jax.tree.map(lambda x: x[-6:], nodes))
-
-    def in_groups(self, levels: int) -> Tree:
-        """All levels in groups of one size, so that the step is compiled once, not for each level.
-
-        A level overwrites the one before from its end, since no node comes before its parent.
-        """
-        count = self.model.num_actions
-        size = count ** np.clip(int(math.log(GROUP, count)), 1, levels)
-        turns = [(k, n) for k in range(levels) for n in range(0, count ** (k + 1), size)[::-1]]
-
-        def turn(tree: Tree, at: Array) -> tuple[Tree, None]:
-            level, start = at
-            parents = jax.tree.map(lambda x: x[(start + np.arange(size)) // count], tree.leaves)
-            new = self._step_all(Tree(parents, tree.probes), np.arange(size) % count, level)
-            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            probes = jax.tree.map(functools.partial(jnp.where, start == 0), new.probes, tree.probes)
-            return Tree(jax.tree.map(put, tree.leaves, new.leaves), probes), None
-
-        root = self.root()
-        leaves = jax.tree.map(lambda x: x.repeat(count**levels, 0), root.leaves)
-        return lax.scan(turn, Tree(leaves, root.probes), jnp.array(turns, jnp.int32))[0]
+def root(model: Model, state: PyTree, gaussian: bool = False) -> Node:
+    node = Node(state, jnp.array(False), jnp.array(False))
+    node = _judged(model, node, node, state)._replace(state=state)
+    if not gaussian:
+        return node
+    return node._replace(covariance=jnp.diag(0 * state), epistemic=0 * state)
 
 
-def expand(model: Simulator, state: Float[Array, " dim"], horizon: int) -> Tree:
-    """Simulate every sequence."""
-    single = model.num_actions == 1
-    levels, hold = (1, horizon * model.hold) if single else (horizon, model.hold)
-    grower = Grower(model, state, hold)
-    if LONG in model.code and levels > 1 and not model.noisy:
-        return grower.in_groups(levels)
-    return functools.reduce(grower.grow, range(levels), grower.root())
+def _repeat(count: int, function: Any, value: Any) -> Any:
+    if count < 2:
+        return function(value) if count else value
+    return lax.fori_loop(0, count, lambda _, x: function(x), value)
+
+
+def advance(model: Model, start: PyTree, node: Node, action: Array, hold: int) -> Node:
+    """One node without noise, after holding an action for so many steps."""
+
+    def step(node: Node) -> Node:
+        return _judged(model, node, node._replace(state=model.step(node.state, action)), start)
+
+    return _repeat(hold, step, node)
+
+
+def children(model: Model, start: PyTree, parents: Node, hold: int) -> Node:
+    """Each parent's, in order of their action."""
+    count, actions = model.num_actions, jnp.asarray(model.actions)
+    taken = actions[np.arange(len(parents.failed) * count) % count]
+    if parents.covariance is None:
+        # Unless they are stored, each parent would be fetched again for every operation.
+        nodes, taken = stored((jax.tree.map(lambda x: x.repeat(count, 0), parents), taken))
+        return jax.vmap(lambda node, action: advance(model, start, node, action, hold))(
+            nodes, taken
+        )
+
+    def branch(node: Node, actions: Array) -> Node:
+        """One step under several actions, which may share their work."""
+        means, covariances, epistemic = model.branch(node.state, node.covariance, actions)
+        flags = (x.repeat(len(actions)) for x in node[1:3])
+        after = Node(means, *flags, covariances, node.epistemic + epistemic)  # type: ignore[call-arg]
+        return jax.vmap(lambda child: _judged(model, node, child, start))(after)
+
+    def level(nodes: Node, actions: Array, axis: int | None) -> Node:
+        found = jax.vmap(branch, (0, axis))(nodes, actions)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
+
+    return _repeat(hold - 1, lambda x: level(x, taken[:, None], 0), level(parents, actions, None))
+
+
+def expand(model: Model, state: PyTree, horizon: int, gaussian: bool = False) -> Node:
+    """Simulate every sequence, in groups of one size, so that the step is compiled only once.
+
+    A level overwrites the one before from its end, since no node comes before its parent.
+    """
+    count, first = model.num_actions, root(model, state, gaussian)
+    levels, hold = (1, horizon * model.hold) if count == 1 else (horizon, model.hold)
+
+    def turns(size: int) -> list[int]:
+        return [n for k in range(levels) for n in range(0, count**k, size)[::-1]]
+
+    # The largest group that the first levels, which do not fill it, waste little of.
+    size, waste = 1, 1.02 if model.learned else 1.15
+    while size < count ** (levels - 1) and (
+        sum(max(count**k, size * count) for k in range(levels))
+        <= waste * sum(count**k for k in range(levels))
+    ):
+        size *= count
+
+    def grow(nodes: Node, at: Array) -> tuple[Node, None]:
+        parents = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, size), nodes)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=at * count, axis=0)
+        return jax.tree.map(put, nodes, stored(children(model, state, parents, hold))), None
+
+    nodes = jax.tree.map(lambda x: jnp.broadcast_to(x, (count**levels, *jnp.shape(x))), first)
+    return lax.scan(grow, nodes, np.array(turns(size), np.uint32))[0]

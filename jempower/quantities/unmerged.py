@@ -1,21 +1,19 @@
 """A table's channel with fixed shapes, for a traced state or table. Every sequence is a row."""
 
-import functools
+from typing import Any, ClassVar
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status
-from jempower.channels import solver
-from jempower.channels.discrete import solve_table
+from jempower.base import AnyArray, Quantity, Result, Status, invalidate
+from jempower.channels.discrete import DEFAULT_TOL, solve_table
 from jempower.models.tabular import TabularMDP
 from jempower.numerics.xla import dot
 from jempower.quantities import reach, tree
-
-MAX_ENTRIES = 2**26
+from jempower.quantities.sequences import Sequences
 
 
 def _widths(model: TabularMDP, state: AnyArray, horizon: int) -> tuple[int, ...]:
@@ -27,14 +25,15 @@ def _widths(model: TabularMDP, state: AnyArray, horizon: int) -> tuple[int, ...]
     for steps in range(1, horizon + 1):
         bound = min(widths[-1] * model.fanout, model.num_states)
         widths.append(
-            int(reach.count_reached(graph, sources, steps).max()) if known and steps > 1 else bound
+            int(reach.count_reached(graph, None, sources, steps).max())
+            if known and steps > 1
+            else bound
         )
     if model.sensor is not None:
         widths.append(min(widths[-1] * model.sensor.width, model.sensor.outcomes))
     return tuple(widths[1:])
 
 
-@functools.partial(jax.jit, static_argnames=("horizon", "widths"))
 def _solve(
     model: TabularMDP, state: Int[Array, ""], tol: Array, horizon: int, widths: tuple[int, ...]
 ) -> Result:
@@ -59,22 +58,36 @@ def _solve(
         )
         rows = dot(rows, local.reshape(len(values), -1)).reshape(-1, width)
     result = solve_table(jnp.where(valid, rows, 1), tol)
-    return solver.invalidate(result, ~valid, Status.INVALID_INPUT)
+    return invalidate(result, ~valid, Status.INVALID_INPUT)
 
 
-def solve(model: TabularMDP, state: AnyArray, tol: AnyArray, horizon: int) -> Result:
+class UnmergedTable(Quantity):
     """The capacity, on the states that can be reached. Pure and differentiable."""
-    count = tree.count_sequences(
-        model.num_actions,
-        horizon,
-        way_out="or call it outside jit, where equal sequences are merged",
-    )
-    widths = _widths(model, state, horizon)
-    entries = max(count, model.num_actions * max(widths)) * max(widths)
-    if entries > MAX_ENTRIES:
-        raise checks.TooLargeError(
-            f"under jit, horizon {horizon} needs arrays of {entries:.2g} numbers, and the limit is "
-            f"{MAX_ENTRIES:.2g}. Shorten it, close over the model rather than pass it as an "
-            "argument, or look values up in a map"
+
+    asked: Sequences
+    actions: int = eqx.field(static=True)
+    widths: tuple[int, ...] = eqx.field(static=True)
+
+    default_tol: ClassVar[float] = DEFAULT_TOL
+
+    @classmethod
+    def of(cls, asked: Sequences, model: Any, state: AnyArray) -> "UnmergedTable":
+        actions, way_out = model.num_actions, "or call it outside jit, where equal ones are merged"
+        count = tree.count_sequences(actions, asked.horizon, way_out=way_out)
+        widths = _widths(model, state, asked.horizon)
+        checks.require_room(
+            max(count, actions * max(widths)) * max(widths),
+            f"under jit, the distributions at horizon {asked.horizon}",
+            "shorten it, close over the model rather than pass it, or look values up in a map",
+            2**26,
         )
-    return _solve(checks.in_working_precision(model), state, tol, horizon, widths)
+        return cls(asked, actions, widths)
+
+    @property
+    def sequences(self) -> np.ndarray:
+        return tree.sequences(self.actions, self.asked.horizon)
+
+    def solve(
+        self, problem: tuple, plan: None, tol: Array, warm_start: None
+    ) -> tuple[Result, None]:
+        return _solve(*problem[:2], tol, self.asked.horizon, self.widths), None  # type: ignore[call-arg]

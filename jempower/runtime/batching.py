@@ -1,8 +1,6 @@
-"""Running a kernel that was written for one channel on some members of a batch, on every device."""
+"""Running a function that was written for one member on some members of a batch."""
 
-import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,203 +9,183 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
-from jempower import checks
+from jempower.numerics.vmaps import collected, member
+from jempower.runtime import devices, kernels
 
-# Hints stay within blocks this long. Maps are cut into chunks between blocks, so that their values
-# do not depend on the number of cores.
+# Warm starts stay within blocks this long. Maps are cut into chunks between blocks, so that their
+# values do not depend on the number of cores.
 BLOCK = 32
-# A small kernel is kept to one core, as is a middling one in a batch, whose other chunks fill the
-# rest. A large one spreads over all by itself, and threads take turns at it so that its memory is
-# needed once.
-SMALL_ENTRIES, LARGE_ENTRIES = 2**17, 2**24
-_large_kernel = threading.Lock()
+# Under vmap on an accelerator, members that need more work take it in this many groups at most.
+GROUPS = 8
 
 
-def devices() -> list[Any]:
-    """Those of this process, unless `jax.default_device` names one."""
-    chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
-
-
-def accelerator_room() -> int:
-    """The numbers that a batch's largest array may hold on one accelerator, or 0 on a CPU.
-
-    It is a thirty-second of the memory: a kernel holds several such arrays, and two kernels may be
-    under way.
-    """
-    if devices()[0].platform == "cpu":
-        return 0
-    memory = min((device.memory_stats() or {}).get("bytes_limit", 2**33) for device in devices())
-    return 2 ** (memory // (32 * checks.working_dtype().itemsize)).bit_length() // 2
-
-
-class Spread(NamedTuple):
-    """How a batch is run: an equal stretch on each device, and there `lanes` members at a time."""
-
-    lanes: int = 1
-    mesh: Mesh | None = None
-
-    @classmethod
-    def of(cls, batch: int, entries: int, cpu_room: int = 0) -> "Spread":
-        """For members whose largest array has this many entries.
-
-        A batched loop runs until its slowest member ends, and pushes each member out of the cache,
-        so by default a CPU takes one at a time. An accelerator needs many to be busy.
-        """
-        found = devices()
-        shared = len(found) > 1 and batch % len(found) == 0
-        mesh = Mesh(np.array(found), "batch", axis_types=(AxisType.Auto,)) if shared else None
-        each = batch // len(found) if shared else batch
-        return cls(max(1, min(each, (accelerator_room() or cpu_room) // entries)), mesh)
-
-    def replicated(self, tree: Any) -> Any:
-        """A copy on each device."""
-        if self.mesh is None:
-            return tree
-        return jax.device_put(tree, NamedSharding(self.mesh, PartitionSpec()))
-
-
-def batch_size(each: int) -> int:
-    """A batch that gives every device up to `each` members, in whole blocks if there is room."""
-    return len(devices()) * (each // BLOCK * BLOCK or max(each, 1))
-
-
-def deal(members: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A batch in which the devices get a block of the members each in turn, and then padding.
-
-    Also which of its places are taken, and the place of each member.
-    """
-    hands = len(devices()) if batch % len(devices()) == 0 else 1
-    block = BLOCK if batch % (hands * BLOCK) == 0 else 1
-    blocks, within = np.divmod(np.arange(len(members)), block)
-    places = blocks % hands * (batch // hands) + blocks // hands * block + within
-    dealt, taken = np.repeat(members[-1:], batch, 0), np.zeros(batch, bool)
-    dealt[places], taken[places] = members, True
-    return dealt, taken, places
-
-
-@functools.cache
-def _one_core_options() -> dict[str, Any]:
-    """XLA options that compile small products inline, in the widest vectors that there are."""
-    options = {
-        "xla_cpu_multi_thread_eigen": False,
-        "xla_cpu_experimental_ynn_fusion_type": "",
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    }
-    try:
-        jax.jit(jnp.negative, compiler_options=options).lower(1.0).compile()
-    except jax.errors.JaxRuntimeError:  # They gain a third, and XLA promises nothing of them.
-        return {}
-    return options
-
-
-@functools.cache
-def _jitted(function: Callable, small: bool, static: tuple[str, ...]) -> Callable:
-    options = _one_core_options() if small and jax.default_backend() == "cpu" else None
-    return jax.jit(function, static_argnames=static, compiler_options=options)
-
-
-def on_one_core(function: Callable, *static: str) -> Callable:
-    """`function` under jit, as a small kernel unless it is called inside another."""
-
-    def run(*arguments: Any, **options: Any) -> Any:
-        outermost = not checks.is_traced(arguments) and not checks.under_jit()
-        return _jitted(function, outermost, static)(*arguments, **options)
-
-    return run
-
-
-def call(function: Callable, entries: int, batch: int, *arguments: Any, **static: Any) -> Any:
-    """Run `function(*arguments, spread=..., **static)` under jit, and wait for its NumPy arrays.
-
-    `entries` is the size of the largest array for one of the `batch` members.
-    """
-    static["spread"] = Spread.of(batch, entries)
-    small = entries <= (LARGE_ENTRIES if batch > 1 else SMALL_ENTRIES)
-    jitted = _jitted(function, small, tuple(static))
-    with _large_kernel if entries > LARGE_ENTRIES else contextlib.nullcontext():
-        return jax.tree.map(np.asarray, jitted(*arguments, **static))
-
-
-def run_on(
-    kernel: Callable[..., tuple[Any, Any]],
-    batch: Any,
-    wanted: Bool[Array, " batch"],
-    spread: Spread,
-    blank: Any = None,
-    common: tuple = (),
+def in_turns(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    operands: Any,
+    axes: Any,
+    order: Int[Array, " member"],
+    count: Int[Array, ""],
+    lanes: int,
+    cold_start: Any = None,
 ) -> Any:
-    """`kernel` on the wanted members of a batch. The results in other places mean nothing.
+    """`function` on the first `count` members in `order`, `lanes` at a time. Results in that order.
 
-    `wanted` is traced, so one compilation serves every choice, and the others cost no time. Devices
-    never wait for one another, as they would at each iteration of a loop that XLA had partitioned.
-
-    `kernel(member, hint)` returns its result and a hint for the next member. The hint is `blank`
-    for the first member in each `BLOCK` of the batch, and for all if several lanes run at once.
-    Arrays that are replicated over the devices must reach it as `common`, which precede the member.
+    The members are traced, so one compilation serves every choice, and the others cost no time.
+    `function(member, warm_start)` returns its result and a warm start for the next member. That is
+    `cold_start` for the first member in each `BLOCK` of the batch.
     """
-    lanes, mesh = spread
-    if mesh is not None:
-
-        def on_one(batch: Any, wanted: Array, common: tuple) -> Any:
-            return run_on(kernel, batch, wanted, Spread(lanes), blank, common)
-
-        split = PartitionSpec("batch")
-        specs = split, split, PartitionSpec()
-        sharded = jax.shard_map(on_one, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-        return sharded(batch, wanted, common)
-    kernel = functools.partial(kernel, *common)
-    if len(wanted) == 1:
-        result = kernel(jax.tree.map(lambda x: x[0], batch), blank)[0]
-        return jax.tree.map(lambda x: x[None], result)
-    ranks, index = jnp.cumsum(wanted) - 1, jnp.arange(len(wanted))
-    # Spare lanes repeat the first member, and so take no longer than it does.
-    members = jnp.full(len(wanted) + -len(wanted) % lanes, jnp.argmax(wanted))
-    members = members.at[jnp.where(wanted, ranks, members.size)].set(index, mode="drop")
-    members = members.reshape(-1, lanes)
+    groups = jnp.pad(order, (0, -len(order) % lanes), "edge").reshape(-1, lanes)
 
     @jax.jit  # So that it is traced once, not once more for its shapes.
-    def group(index: Array, hint: Any) -> tuple[Any, Any]:
+    def group(index: Array, warm: Any) -> tuple[Any, Any]:
         if lanes > 1:
-            inputs = jax.tree.map(lambda x: x[members[index]], batch)
-            return jax.vmap(lambda one: kernel(one, blank)[0])(inputs), hint
+            inputs = member(operands, axes, groups[index])
+            return jax.vmap(lambda one: function(one, None)[0], (axes,), 0, None, lanes)(
+                inputs
+            ), warm
         # Not through vmap, which makes a loop mask its whole carry.
-        member = members[index, 0]
-        fresh = member // BLOCK != members[jnp.maximum(index - 1, 0), 0] // BLOCK
-        hint = jax.tree.map(lambda x, y: jnp.where(fresh, x, y), blank, hint)
-        result, hint = kernel(jax.tree.map(lambda x: x[member], batch), hint)
-        return jax.tree.map(lambda x: x[None], result), hint
+        blocks = (groups[k, 0] // BLOCK for k in (index, jnp.maximum(index - 1, 0)))
+        warm = jax.tree.map(functools.partial(jnp.where, jnp.equal(*blocks)), warm, cold_start)
+        result, after = function(member(operands, axes, groups[index, 0]), warm)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], result), None if warm is None else after
 
     def store(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        new, hint = group(index, carry[1])
-        return jax.tree.map(lambda all_, part: all_.at[index].set(part), carry[0], new), hint
+        new, warm = group(index, carry[1])
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return jax.tree.map(put, carry[0], new), warm
 
-    shapes = jax.eval_shape(group, jnp.int32(0), blank)[0]
-    empty = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
-    results, _ = lax.fori_loop(
-        jnp.int32(0), jnp.int32(ranks[-1] // lanes + 1), store, (empty, blank)
-    )
-    return jax.tree.map(lambda x: x.reshape(members.size, *x.shape[2:])[ranks], results)
+    shapes = jax.eval_shape(group, jnp.int32(0), cold_start)[0]
+    empty = jax.tree.map(lambda x: jnp.zeros((len(groups), *x.shape), x.dtype), shapes)
+    trips = jnp.int32((count + lanes - 1) // lanes)
+    results = lax.fori_loop(jnp.int32(0), trips, store, (empty, cold_start))[0]
+    return jax.tree.map(lambda x: x.reshape(groups.size, *x.shape[2:])[: len(order)], results)
 
 
-def only_if(needed: Bool[Array, ""], kernel: Callable[[Any], Any], operand: Any, old: Any) -> Any:
-    """`kernel(operand)` if `needed`, and otherwise `old`, at no cost, even under vmap.
+def only_if(needed: Bool[Array, ""] | bool, function: Callable, operand: Any, old: Any) -> Any:
+    """`function(operand)` if `needed`, and otherwise `old`, at no cost, even under vmap.
 
     A batched `lax.cond` runs both branches for every member and holds all their memory at once.
-    Here the members that need the kernel take turns, and the loop around them skips the turns
-    when no member does.
+    Here only the members that need it run. `old` may be None if all do. It cannot be
+    differentiated.
     """
+    function = jax.jit(function)  # Each enclosing vmap asks for it again.
 
-    @jax.custom_batching.sequential_vmap
-    def in_turn(needed: Array, operand: Any, old: Any) -> Any:
-        return lax.cond(needed, lambda: kernel(operand), lambda: old)
+    def on_batch(operands: tuple, axes: tuple, size: int) -> Any:
+        wanted, inputs, olds = operands
+        if not jax.tree.leaves(axes):
+            run = functools.partial(function, inputs)
+            new = run() if olds is None else lax.cond(wanted, run, lambda: olds)
+            return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), new)
+        wanted = jnp.broadcast_to(wanted, size)
+        lanes = -(-size // (1 if olds is None else GROUPS)) if devices.in_lockstep() else 1
+        order = jnp.arange(size) if olds is None else jnp.nonzero(wanted, size=size)[0]
+        new = in_turns(
+            lambda x, _: (function(x), None), inputs, axes[1], order, wanted.sum(), lanes
+        )
+        if olds is None:
+            return new
+        ranks = jnp.cumsum(wanted) - 1
+        return jax.tree.map(
+            lambda x, y: jnp.where(wanted.reshape(-1, *[1] * (x.ndim - 1)), x[ranks], y), new, olds
+        )
 
-    def once(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        return jnp.zeros_like(carry[0]), in_turn(carry[0], operand, carry[1])
+    return collected(on_batch, (jnp.asarray(needed), operand, old))
 
-    return lax.while_loop(lambda carry: carry[0], once, (needed, old))[1]
+
+def _on_members(
+    shared: Any,
+    batch: Any,
+    order: Array,
+    counts: Array,
+    *,
+    function: Callable,
+    start: Callable | None,
+    settings: tuple,
+    lanes: int,
+    mesh: Mesh | None,
+) -> Any:
+    def on_device(shared: Any, batch: Any, order: Array, counts: Array) -> Any:
+        first = jax.tree.map(lambda x: x[0], batch)
+        cold = start(shared, first, *settings) if start and lanes == 1 else None
+        axes = jax.tree.map(lambda _: 0, batch)
+
+        def one(member: Any, warm: Any) -> tuple[Any, Any]:
+            return function(shared, member, warm, *settings)
+
+        return in_turns(one, batch, axes, order, counts[0], lanes, cold)
+
+    if mesh is not None:
+        # Devices then never wait for one another, as they would in a loop that XLA had partitioned.
+        split = PartitionSpec("batch")
+        specs = PartitionSpec(), split, split, split
+        on_device = jax.shard_map(
+            on_device, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
+        )
+    return on_device(shared, batch, order, counts)
+
+
+class Batch(NamedTuple):
+    """Members that are dealt to the devices in blocks, with padding up to one size."""
+
+    arrays: Any  # a pytree, with the same number of places for each device
+    places: np.ndarray  # of the members
+    mesh: Mesh | None
+
+    @classmethod
+    def of(cls, members: Any, each: int) -> "Batch":
+        """With `each` places on every device."""
+        found, count = devices.devices(), len(jax.tree.leaves(members)[0])
+        block = BLOCK if each % BLOCK == 0 else 1
+        blocks, within = np.divmod(np.arange(count), block)
+        places = blocks % len(found) * each + blocks // len(found) * block + within
+        sources = np.full(each * len(found), count - 1)
+        sources[places] = np.arange(count)
+        mesh = Mesh(np.array(found), "batch", (AxisType.Auto,)) if len(found) > 1 else None
+        return cls(jax.tree.map(lambda x: x[sources], members), places, mesh)
+
+    def call(
+        self,
+        function: Callable,
+        shared: Any,
+        members: np.ndarray,
+        *settings: Any,
+        lanes: int = 1,
+        start: Callable | None = None,
+        one_core: bool = True,
+    ) -> tuple[kernels.Call, np.ndarray]:
+        """The kernel that runs these members, and where each one's result will lie.
+
+        `function(shared, member, warm_start, *settings)` is as for `in_turns`, and
+        `start(shared, member, *settings)` gives its cold start. If all members are run, each result
+        lies in its member's place.
+        """
+        hands = 1 if self.mesh is None else self.mesh.size
+        each = len(jax.tree.leaves(self.arrays)[0]) // hands
+        owners, local = np.divmod(self.places[members], each)
+        order, slots = np.zeros((hands, each), np.int32), np.empty_like(local)
+        counts = np.bincount(owners, minlength=hands).astype(np.int32)
+        for hand in np.flatnonzero(counts):
+            own = owners == hand
+            # Spare lanes repeat a member, and so take no longer than it does.
+            order[hand], order[hand, : counts[hand]] = local[own][-1], local[own]
+            slots[own] = hand * each + np.arange(counts[hand])
+        if self.mesh is not None:
+            shared = jax.device_put(shared, NamedSharding(self.mesh, PartitionSpec()))
+        static = {"function": function, "start": start, "settings": settings, "mesh": self.mesh}
+        arguments = shared, self.arrays, order.ravel(), counts
+        lanes = max(min(lanes, each), 1)
+        return kernels.Call(
+            _on_members, *arguments, one_core=one_core, lanes=lanes, **static
+        ), slots
+
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        """As for `call`. Gives the members' results as NumPy arrays."""
+        call, slots = self.call(*arguments, **options)
+        return jax.tree.map(lambda x: np.asarray(x)[slots], call.run())
+
+
+def each(function: Callable, batch: Any) -> Any:
+    """`function` on every member of a traced batch. It can be differentiated."""
+    return jax.vmap(function)(batch) if devices.in_lockstep() else lax.map(function, batch)

@@ -3,33 +3,40 @@
 import collections
 import contextlib
 import math
-import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 
-from jempower.models.capture import LAPACK
-from jempower.runtime.batching import BLOCK, accelerator_room, devices
+from jempower.runtime.batching import BLOCK
+from jempower.runtime.devices import cores, devices, thread_count
 
 QUIET_SECONDS = 2.0
 
 
-def thread_count(*codes: str) -> int:
-    """One for each core. For an accelerator, two: one plans while the other's kernel runs.
+def with_settings(function: Callable) -> Callable:
+    """`function`, to run in another thread under the settings of JAX that hold in this one."""
+    settings = [(x, x.value) for x in vars(jax).values() if type(x) is type(jax.enable_x64)]
 
-    `codes` are the fingerprints of the functions to run. Before jaxlib 0.12, a batch of LAPACK
-    calls blocks one of XLA's threads until others have done the work, so that as many such batches
-    as cores wait for ever.
-    """
-    if accelerator_room():
-        return 2
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    blocking = jax.__version_info__ < (0, 12) and any(LAPACK in code for code in codes)
-    return max((cores - 1) // 2, 1) if blocking else cores
+    def run(*arguments: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            return function(*arguments)
+
+    return run
+
+
+def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Each task's result. XLA compiles one kernel on about two cores, so more cores can take more."""
+    if len(tasks) < 2 or cores() < 4:
+        return [task() for task in tasks]
+    with ThreadPoolExecutor(cores() // 2) as pool:
+        return [x.result() for x in [pool.submit(with_settings(task)) for task in tasks]]
 
 
 @contextlib.contextmanager
@@ -77,8 +84,6 @@ def run_chunks(
 
     `report` takes each part of the stretch that is done, and ends the work if the run has ended.
     """
-    # These settings are per thread.
-    float64, device = jax.enable_x64.value, jax.default_device.value
 
     def report(done: float) -> None:
         if ended.is_set():
@@ -88,15 +93,14 @@ def run_chunks(
     def task(start: int) -> None:
         stop = min(start + chunk, total)
         try:
-            with jax.enable_x64(float64), jax.default_device(device):
-                work(start, stop, report)
+            work(start, stop, report)
         except CancelledError:  # The error that ended the run is the one to raise.
             return
         except Exception:
             ended.set()
             raise
 
-    threads, ended = threads or thread_count(), threading.Event()
+    threads, ended, inherited = threads or thread_count(), threading.Event(), with_settings(task)
     queue: collections.deque[Future[None]] = collections.deque()
     with progress_bar(total, progress, label) as advance, ThreadPoolExecutor(threads) as pool:
         if 0 < total <= chunk:  # A new thread would cost a small job most of its time.
@@ -104,7 +108,7 @@ def run_chunks(
                 return task(0)
         try:
             for start in range(0, total, chunk):
-                queue.append(pool.submit(task, start))
+                queue.append(pool.submit(inherited, start))
                 if len(queue) > 4 * threads:
                     queue.popleft().result()
             while queue:

@@ -12,8 +12,10 @@ from jaxtyping import Array, ArrayLike
 
 from jempower import checks
 from jempower.base import AnyArray
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
-from jempower.systems.mechanics import TURN, Mechanism, lqr_gains, runge_kutta, sin, wrap_angle
+from jempower.numerics.angles import wrap
+from jempower.systems.mechanics import TURN, Mechanism, lqr_gains, runge_kutta, sin
 
 # Each action is (share of the greatest torque, whether the balance controller acts).
 ACTIONS = ((-1.0, 0.0), (1.0, 0.0), (0.0, 1.0))
@@ -48,12 +50,11 @@ def _balance_gains(p: dict[str, AnyArray]) -> AnyArray:
 
 def _step(state: Array, action: Array, p: dict[str, Array]) -> Array:
     inner, outer, coupling, moment1, moment2 = _coefficients(p)
-    from_handstand = jnp.concatenate([wrap_angle(state[:2] - np.array([math.pi, 0])), state[2:]])
+    from_handstand = jnp.concatenate([wrap(state[:2] - np.array([math.pi, 0]), TURN), state[2:]])
     balance = jnp.clip(-(p["gains"] * from_handstand).sum(), -p["max_torque"], p["max_torque"])
     torque = action[0] * p["max_torque"] + lax.stop_gradient(action[1]) * balance  # It is a switch.
 
-    def rates(x: Array) -> Array:
-        shoulder, elbow, v1, v2 = x
+    def rates(shoulder: Array, elbow: Array, v1: Array, v2: Array) -> tuple:
         bend, swing = coupling * jnp.cos(elbow), coupling * sin(elbow)
         m11, m12 = inner + outer + 2 * bend, outer + bend
         hang = moment2 * sin(shoulder + elbow)
@@ -61,10 +62,10 @@ def _step(state: Array, action: Array, p: dict[str, Array]) -> Array:
         force2 = torque - swing * v1**2 - hang
         determinant = m11 * outer - m12**2
         a1, a2 = outer * force1 - m12 * force2, m11 * force2 - m12 * force1
-        return jnp.stack([v1, v2, a1 / determinant, a2 / determinant])
+        return v1, v2, a1 / determinant, a2 / determinant
 
-    after, limit = runge_kutta(rates, state, p["dt"]), np.array(MAX_SPEEDS)
-    return jnp.concatenate([wrap_angle(after[:2]), jnp.clip(after[2:], -limit, limit)])
+    after, limit = jnp.stack(runge_kutta(rates, state, p["dt"])), np.array(MAX_SPEEDS)
+    return jnp.concatenate([wrap(after[:2], TURN), jnp.clip(after[2:], -limit, limit)])
 
 
 def _lower_link(state: Array) -> Array:
@@ -74,12 +75,13 @@ def _lower_link(state: Array) -> Array:
 class Acrobot(Mechanism):
     """A simulator whose balancing gains follow its other parameters through a sweep."""
 
-    __init__, __hash__, __repr__ = Simulator.__init__, Simulator.__hash__, Simulator.__repr__
+    __init__, __repr__ = Simulator.__init__, Simulator.__repr__
 
     def completed(self, params: dict[str, Array]) -> dict[str, Array]:
         return Mechanism.completed(self, params) | {"gains": _balance_gains(params)}
 
 
+@checks.standard_promotion()
 def acrobot(
     *,
     sensor_std: ArrayLike | Sequence[float] = 0.6,
@@ -122,13 +124,13 @@ def acrobot(
     }
     params = checks.scalars(sizes, {})
     return Acrobot(
-        _step,
+        Function.built_in(_step),
         ACTIONS,
         sensor_std=sensor_std,
         periods=(TURN, TURN, None, None),
         params={**params, "gains": _balance_gains(params)},
         hold=hold,
-        sensor=_lower_link if lower_link else None,
+        sensor=Function.built_in(_lower_link) if lower_link else None,
         sensor_periods=(TURN, None) if lower_link else None,
         names=("shoulder", "elbow", "shoulder_speed", "elbow_speed"),
         units=("rad", "rad", "rad/s", "rad/s"),

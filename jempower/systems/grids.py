@@ -1,6 +1,10 @@
 """Worlds on a grid of cells: mazes, the taxi, and Klyubin's box."""
 
+import os
+import re
 import textwrap
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +25,40 @@ def _slipping(slip: float) -> np.ndarray:
     if not 0 <= slip <= 1:
         raise ValueError(f"slip must be between 0 and 1, got {slip}")
     return np.array([1 - slip, slip / 2, slip / 2])
+
+
+def _from_movingai(text: str) -> str:
+    """A map of Sturtevant's MovingAI benchmarks. Only ground and swamp can be walked on."""
+    header, body = re.split(r"(?im)^\s*map\s*$", text, maxsplit=1)
+    rows = body.upper().split()
+    for name, found in ("height", len(rows)), ("width", max(map(len, rows), default=0)):
+        if (given := re.search(rf"(?im)^\s*{name}\s+(\d+)", header)) and int(given[1]) != found:
+            raise ValueError(f"the map's header gives a {name} of {given[1]}, but it has {found}")
+    return body.upper().translate(str.maketrans("GS@OTW", 2 * FLOOR + 4 * WALL))
+
+
+def _as_text(drawing: Any) -> str:
+    if isinstance(drawing, os.PathLike):
+        try:
+            with open(drawing, encoding="utf-8-sig") as file:
+                drawing = file.read(2 * MAX_CELLS + 1)
+        except UnicodeDecodeError:
+            raise ValueError(f"{drawing} is not UTF-8 text; save it as that") from None
+    if isinstance(drawing, str):
+        if re.fullmatch(r"[^\n#]*\w\.(map|txt)", drawing):
+            return _as_text(Path(drawing))
+        if len(drawing) <= 2 * MAX_CELLS and re.search(r"(?im)^[ \t]*map[ \t\r]*$", drawing):
+            return _from_movingai(drawing)
+        if not re.fullmatch(r"[01\s,;]*[01][01\s,;]*", drawing[:4096]):
+            return drawing
+        drawing = [list(re.sub(r"[\s,;]", "", row)) for row in drawing.splitlines() if row.strip()]
+    rows = list(drawing) if np.iterable(drawing) else [None]
+    if all(np.iterable(row) and all(isinstance(x, str) for x in row) for row in rows):
+        return "\n".join(map("".join, rows)).translate(str.maketrans("01", FLOOR + WALL))
+    cells = checks.as_array(drawing, "the maze")
+    if cells.ndim != 2 or not np.isin(cells, (0, 1)).all():
+        raise ValueError("a maze's array must have two axes, and hold 1 for wall and 0 for floor")
+    return "\n".join(map("".join, np.where(cells, WALL, FLOOR)))
 
 
 def read_drawing(text: str) -> tuple[str, ...]:
@@ -60,17 +98,19 @@ def read_drawing(text: str) -> tuple[str, ...]:
     return tuple(filter(None, rows))
 
 
-def grid_world(drawing: str, *, slip: float = 0.0, stay: bool = True) -> TabularMDP:
-    """A maze from a text drawing. Its states are the cells that are no walls, row by row.
+def grid_world(drawing: Any, *, slip: float = 0.0, stay: bool = True) -> TabularMDP:
+    """A maze. Its states are the cells that are no walls, row by row.
 
     The actions are north, south, east, west and stay. A move into a wall, or off the edge, stays.
 
     Args:
-        drawing: "#" is a wall, and "." or a space is floor. "S" and "G" label floor in pictures.
+        drawing: Text or a list of rows, in which "#" is a wall, "." or a space is floor, and "S"
+            and "G" label floor in pictures. Or an array with 1 for wall and 0 for floor, a MovingAI
+            map, or the path of a file that holds one of these.
         slip: The chance that a move goes to one side, half each way. Staying never slips.
         stay: Whether there is an action for staying.
     """
-    layout = Layout.of(read_drawing(drawing))
+    layout = Layout.of(read_drawing(_as_text(drawing)))
     places, states = layout.cells[:, 1:] + 1, np.arange(len(layout.cells))
     numbers = np.full((len(layout.drawing) + 2, len(layout.drawing[0]) + 2), -1)
     numbers[*places.T] = states

@@ -19,26 +19,34 @@ SIGNED = "gravity", "friction", "gains"
 class Mechanism(Simulator):
     """A built-in system, whose sizes must be positive in a sweep too."""
 
-    __init__, __hash__, __repr__ = Simulator.__init__, Simulator.__hash__, Simulator.__repr__
+    __init__, __repr__ = Simulator.__init__, Simulator.__repr__
+
+    @property
+    def smooth(self) -> bool:
+        return self.dynamics.source is None
 
     def completed(self, params: dict[str, Array]) -> dict[str, Array]:
         checks.scalars({key: x for key, x in params.items() if key not in SIGNED}, {})
         return params
 
 
-def runge_kutta(rates: Callable[[Array], Array], state: Array, duration: ArrayLike) -> Array:
-    """The state after `duration`, by four classical Runge-Kutta substeps."""
+def runge_kutta(rates: Callable[..., tuple], state: Array, duration: ArrayLike) -> tuple:
+    """The state's dimensions after `duration`, by four classical Runge-Kutta substeps.
+
+    They stay apart throughout, since XLA vectorises a loop poorly if it ends in a stack.
+    """
     h = duration / SUBSTEPS
 
-    def substep(_: int, x: Array) -> Array:
-        k1 = rates(x)
-        k2 = rates(x + h / 2 * k1)
-        k3 = rates(x + h / 2 * k2)
-        k4 = rates(x + h * k3)
-        return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+    def substep(_: int, x: tuple) -> tuple:
+        k = [rates(*x)]
+        for share in 0.5, 0.5, 1.0:
+            k.append(rates(*(at + share * h * rate for at, rate in zip(x, k[-1], strict=True))))
+        return tuple(
+            at + h / 6 * (a + 2 * b + 2 * c + d) for at, a, b, c, d in zip(x, *k, strict=True)
+        )
 
     # Unrolled, the substeps compile several times slower and XLA recomputes their shared terms.
-    return lax.fori_loop(0, SUBSTEPS, substep, state)
+    return lax.fori_loop(0, SUBSTEPS, substep, tuple(state))
 
 
 def sin(x: Array) -> Array:
@@ -53,11 +61,6 @@ def sin(x: Array) -> Array:
         series = (series + (-1) ** (power // 2) / math.factorial(power)) * rest**2
     value = rest + rest * series
     return jnp.where(half_turns.astype(int) & 1, -value, value)
-
-
-def wrap_angle(angle: Array) -> Array:
-    """The same angle in [-pi, pi]."""
-    return angle - TURN * jnp.round(angle / TURN)
 
 
 def lqr_gains(a: AnyArray, b: AnyArray) -> AnyArray:

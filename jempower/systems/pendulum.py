@@ -7,26 +7,29 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
+from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
-from jempower.systems.mechanics import TURN, Mechanism, runge_kutta, sin, wrap_angle
+from jempower.numerics.angles import wrap
+from jempower.systems.mechanics import TURN, Mechanism, runge_kutta, sin
 
 
 def _step(state: Array, torque: Array, p: dict[str, Array]) -> Array:
     inertia, weight = p["mass"] * p["length"] ** 2, p["mass"] * p["gravity"] * p["length"]
 
-    def rates(x: Array) -> Array:
-        return jnp.stack([x[1], (weight * sin(x[0]) - p["friction"] * x[1] + torque) / inertia])
+    def rates(angle: Array, speed: Array) -> tuple:
+        return speed, (weight * sin(angle) - p["friction"] * speed + torque) / inertia
 
     angle, speed = runge_kutta(rates, state, p["dt"])
-    return jnp.stack([wrap_angle(angle), jnp.clip(speed, -p["max_speed"], p["max_speed"])])
+    return jnp.stack([wrap(angle, TURN), jnp.clip(speed, -p["max_speed"], p["max_speed"])])
 
 
 def swing_up_cost(state: Array) -> Array:
     """A goal for the methods that need one: 0 within 0.1 rad of upright, and else quadratic."""
-    angle, speed = wrap_angle(state[0]), state[1]
+    angle, speed = wrap(state[0], TURN), state[1]
     return jnp.where(jnp.abs(angle) < 0.1, 0, angle**2 + 0.1 * speed**2)
 
 
+@checks.standard_promotion()
 def pendulum(
     *,
     sensor_std: ArrayLike | Sequence[float] = 0.1,
@@ -47,7 +50,7 @@ def pendulum(
     sizes = {"mass": mass, "length": length, "max_speed": max_speed, "dt": dt}
     params = checks.scalars(sizes, {"gravity": gravity, "friction": friction})
     return Mechanism(
-        _step,
+        Function.built_in(_step),
         torques,
         sensor_std=sensor_std,
         periods=(TURN, None),

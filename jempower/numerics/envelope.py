@@ -13,8 +13,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jempower.base import Result
-
 
 @jax.custom_jvp
 def _first_order_only(channel: Any) -> Any:
@@ -45,7 +43,7 @@ def _attach_jvp(gradient: Callable, primals: tuple, tangents: tuple) -> tuple[Ar
     return value, functools.reduce(jnp.add, jax.tree.leaves(terms))
 
 
-def with_gradient(result: Result, gradient: Callable, channel: Any, *context: Any) -> Result:
+def with_gradient(result: Any, gradient: Callable, channel: Any, *context: Any) -> Any:
     """Make `result.value` differentiable in `channel`, a pytree of floats.
 
     `gradient(channel, result.distribution, *context)` gives the gradient of the information.

@@ -1,0 +1,114 @@
+"""Integration on common points: the same draws of the noise about every mean. The noise is shared.
+
+With means m and noise z, action a's divergence is the mean over z of
+    z.m[a] - log sum_b p[b] exp(-|m[a] - m[b]|^2 / 2) exp(z.m[b]),
+so that one product of an [action, action] matrix with an [action, point] one gives them all, in any
+number of dimensions. The weights are found on one set of points, and scored on others.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jempower.channels.mixture import Mixture
+from jempower.channels.pooled import sobol
+from jempower.channels.solver import Bounds
+from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.xla import dot, stored
+
+# With a mean farther than this from the centre, in deviations, exp(z.m) leaves float32's range.
+RADIUS = 16.0
+# The weights are scored on this many independent sets at a time, and on at most this many in all.
+SETS, MOST_SETS = 8, 32
+# The leading axes, on which the points are widened so that more of them reach the tails.
+WIDENED = 8
+# A divergence that is off by e leaves the weights about this times e^2 / 2 nats short of the best.
+FLATNESS = 4.0
+
+
+def radius(mixture: Mixture) -> Float[Array, ""]:
+    """Of the means. It is infinite if they go round an angle, where the sum does not factorise."""
+    farthest = jnp.sqrt((lax.stop_gradient(mixture.means) ** 2 * mixture.active).sum(0).max())
+    return jnp.where(mixture.turns.any(), jnp.inf, farthest)
+
+
+@functools.lru_cache(maxsize=16)
+def _sets(count: int, dims: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points [set, dim, point] and their masses, with a normal's first two moments exactly."""
+    from scipy.special import ndtri
+
+    z = ndtri([sobol(count, dims, seed) for seed in range(MOST_SETS + 1)])
+    variance = 1 + 1.2 / min(dims, WIDENED)
+    z[:, :WIDENED] *= variance**0.5
+    masses = np.exp(-0.5 * (1 - 1 / variance) * (z[:, :WIDENED] ** 2).sum(1))
+    masses /= masses.sum(1, keepdims=True)
+    z -= z @ masses[..., None]
+    lead = z[:, : count // 8]  # Whitening more axes than this would bias the fourth moments.
+    z[:, : count // 8] = np.linalg.solve(np.linalg.cholesky(lead * masses[:, None] @ lead.mT), lead)
+    return z, masses
+
+
+class Factorised(NamedTuple):
+    """The sums of the formula above on one set of points, whose mean is 0."""
+
+    kernel: Float[Array, "action action"]
+    tilts: Float[Array, "action point"]  # exp(z.m)
+    masses: Float[Array, " point"]
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        return -dot(safe_log(dot(self.kernel * weights, self.tilts)), self.masses)
+
+
+class Common(NamedTuple):
+    mixture: Mixture
+    size: int
+
+    @property
+    def too_coarse(self) -> Array:
+        return radius(self.mixture) > RADIUS
+
+    def room_for_gap(self, tol: Array) -> Array:
+        return 0.15 * tol
+
+    def _on(self, kernel: Array, number: Array | int) -> Factorised:
+        z, masses = (
+            jnp.asarray(x, kernel.dtype)[number] for x in _sets(self.size, self.mixture.dims)
+        )
+        exponents = dot(self.mixture.means.T * self.mixture.active[:, None], z)
+        return Factorised(kernel, jnp.exp(jnp.minimum(exponents, 80)), masses)
+
+    def channel(self) -> Factorised:
+        return self._on(stored(jnp.exp(-0.5 * self.mixture.separations())), MOST_SETS)
+
+    def refine(self, channel: Factorised, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
+        """The bounds by fresh sets of points, as many as `tol` needs, and the error left in them."""
+        weights = bounds.distribution
+        fitted = jnp.where(self.mixture.active, bounds.divergences - bounds.lower, 0)
+
+        def add(number: Array, sums: tuple) -> tuple:
+            excess = self._on(channel.kernel, number).divergences(weights) - bounds.lower
+            excess = jnp.where(self.mixture.active, excess, 0)
+            return sums[0] + excess, sums[1] + dot(weights, excess) ** 2
+
+        def more(carry: tuple) -> tuple:
+            count = carry[0] + SETS
+            sums = lax.fori_loop(carry[0], count, add, carry[1])
+            shift = dot(weights, sums[0]) / count
+            variance = jnp.maximum(sums[1] / count - shift**2, 0) / (count - 1)
+            # Student's t at 99.5%, and an allowance for overlaps so thin that no point met them.
+            scatter = (2.8 + 8 / count) * jnp.sqrt(variance) + 1.5 / (count * self.size)
+            tilted = jnp.exp(jnp.minimum(FLATNESS * (sums[0] / count - shift - fitted), 50))
+            misfit = jnp.log(dot(weights, tilted)) / FLATNESS
+            return count, sums, shift, scatter + jnp.abs(misfit)
+
+        def unfinished(carry: tuple) -> Array:
+            wanted = (carry[3] + bounds.gap > 0.97 * tol) & ~self.too_coarse
+            return (carry[0] == 0) | (wanted & (carry[0] < MOST_SETS))
+
+        zero = 0 * bounds.lower
+        *_, shift, error = lax.while_loop(unfinished, more, (0, (0 * weights, zero), zero, zero))
+        return bounds._replace(lower=bounds.lower + shift, upper=bounds.upper + shift), error

@@ -1,0 +1,433 @@
+"""The one way from states to results: for one state, under a trace, and for a map's chunks.
+
+A quantity's plans are walked in one place for each: by conditionals under a trace, and on the host
+by gathering the states that missed their tolerance. One concrete state is a batch of one.
+"""
+
+import abc
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jempower import checks
+from jempower.base import AnyArray, Model, PyTree, Quantity, Result, Status, invalidate
+from jempower.numerics import envelope, float64
+from jempower.numerics.programs import Facts
+from jempower.runtime import batching, devices, kernels, workers
+
+MAX_ROUNDS = 8
+# A job's plans are chosen for this many of its states.
+PILOT = 64
+# Above this many numbers a kernel spreads over all cores by itself, and threads take turns at it,
+# so that its memory is needed once.
+LARGE_ENTRIES = 2**24
+_large_kernel = threading.Lock()
+
+
+class OnHost(Quantity):
+    """A quantity that solves concrete states by the batch, on the host."""
+
+    grain: eqx.AbstractClassVar[int]  # Chunks are cut between so many states.
+
+    def traceable(self, model: Model, state: PyTree) -> Quantity:
+        """The method for a traced model, state or tolerance."""
+        raise TypeError("this quantity is computed on the host, so it cannot be traced")
+
+    @abc.abstractmethod
+    def solve_batch(
+        self, model: Model, states: PyTree, key: Any, tol: Any, weights: bool
+    ) -> Result:
+        """NumPy arrays. The distributions are needed only with `weights`."""
+
+
+class Planned(Quantity):
+    """A quantity that picks each concrete state's plan by its prepared problem.
+
+    Its `solve` and `cold_start` are static methods, so that their kernels serve every model.
+    """
+
+    @abc.abstractmethod
+    def usual(self, problem: PyTree, tol: float) -> tuple:
+        """The plan, if any, that suits most problems of this shape."""
+
+    @abc.abstractmethod
+    def menu(self, problems: batching.Batch, tol: float, total: int) -> tuple:
+        """The plans that repay their compiling in `total` states, of which these are a sample."""
+
+    @abc.abstractmethod
+    def choose(
+        self, problems: batching.Batch, members: np.ndarray, tol: float, menu: tuple, round_: int
+    ) -> tuple[list[Any], np.ndarray]:
+        """Plans, and for each member the number of one, or -1. Later rounds ask for finer ones."""
+
+    @abc.abstractmethod
+    def entries(self, problem: PyTree, plan: Any) -> int:
+        """The numbers in the largest array of `solve`."""
+
+    def condense(self, problem: PyTree, weights: np.ndarray) -> np.ndarray:
+        """A concrete state's weights, gathered on one row for each distinct outcome."""
+        return weights
+
+
+class Shared(NamedTuple):
+    """What all states have in common, as a kernel takes it."""
+
+    quantity: Quantity
+    model: Any
+    bits: float64.Bits | None  # of the model, if its rounding is measured
+    key: AnyArray
+    tol: AnyArray
+
+
+class Member(NamedTuple):
+    state: PyTree
+    swept: dict[str, AnyArray]  # its own values of the model's numbers
+    bits: float64.Bits | None = None  # of those two
+    number: AnyArray = np.uint32(0)
+
+
+def _prepare(shared: Shared, one: Member) -> PyTree:
+    def model_at(model: Any, swept: dict[str, Array]) -> Model:
+        return model.swept(swept) if swept else model
+
+    def wide(function: Callable, *arguments: Any) -> Any:
+        def run(operand: tuple) -> Any:
+            model, bits, own, own_bits, arguments = operand
+            state, swept = own_bits.widen(own)
+            return function(model_at(bits.widen(model), swept), state, *arguments)
+
+        return float64.in_float64(run, (shared.model, shared.bits, one[:2], one.bits, arguments))
+
+    key = jax.random.fold_in(checks.as_key(shared.key), one.number)
+    model = model_at(shared.model, one.swept)
+    if shared.bits is None:
+        return shared.quantity.prepare(model, one.state, key)
+    return shared.quantity.prepare_exactly(model, one.state, key, wide)
+
+
+def _typed(result: Result) -> Result:
+    value, error = (jnp.asarray(x, checks.working_dtype()) for x in (result.value, result.error))
+    return dataclasses.replace(result, value=value, error=error, status=jnp.int8(result.status))
+
+
+def _trimmed(result: Result, quantity: Quantity) -> Result:
+    """Without the weights of padding."""
+    if result.distribution is None or (sequences := quantity.sequences) is None:
+        return result
+    return dataclasses.replace(result, distribution=result.distribution[..., : len(sequences)])
+
+
+def _prepare_member(shared: Shared, one: Member, _: None) -> tuple[PyTree, None]:
+    return _prepare(shared, one), None
+
+
+def _solve_member(shared: Shared, one: Member, warm: Any, plan: Any) -> tuple[Result, Any]:
+    result, warm = shared.quantity.solve(_prepare(shared, one), plan, shared.tol, warm)
+    return _typed(result), warm
+
+
+def _start_member(shared: Shared, one: Member, plan: Any) -> Any:
+    return shared.quantity.cold_start(jax.eval_shape(_prepare, shared, one), plan)
+
+
+def _solve_prepared(tol: Array, problem: PyTree, warm: Any, plan: Any, *methods: Callable) -> tuple:
+    return methods[0](problem, plan, tol, warm)
+
+
+def _start_prepared(tol: Array, problem: PyTree, plan: Any, *methods: Callable) -> Any:
+    return methods[1](problem, plan)
+
+
+def _answer(shared: Shared, one: Member, *, aim: float) -> Result:
+    return _walk(shared, one, _prepare(shared, one), aim)
+
+
+def _walk(
+    shared: Shared, one: Member, problem: PyTree, aim: float, most_plans: int | None = None
+) -> Result:
+    """Try each plan until one is large enough. Pure and differentiable."""
+    quantity = shared.quantity
+    plans = quantity.plans(problem, aim)[:most_plans]
+
+    def solve(plan: Any, operand: tuple) -> Result:
+        return _typed(operand[0].solve(operand[1], plan, operand[2], None)[0])
+
+    operand, result = (quantity, problem, shared.tol), None
+    own_gradient = type(quantity).with_gradient is not Quantity.with_gradient
+    if len(plans) == 1 and not own_gradient:
+        result = solve(plans[0], operand)
+    else:
+        branch = batching.only_if if own_gradient else _differentiable_if
+        operand = lax.stop_gradient(operand) if own_gradient else operand
+        for plan in plans:
+            missed = result is None or result.status == Status.PLAN_TOO_SMALL
+            result = branch(missed, functools.partial(solve, plan), operand, result)
+    assert result is not None
+    if own_gradient:
+        result = quantity.with_gradient(problem, result, lax.stop_gradient(shared.tol), plans)
+    result = _trimmed(result, quantity)
+    if quantity.fallback is not None and most_plans is None:
+        result = _differentiable_if(
+            result.status == Status.PLAN_TOO_SMALL,
+            lambda operand: _answer(*operand, aim=aim),
+            (shared._replace(quantity=quantity.fallback), one),
+            result,
+        )
+    return result
+
+
+def _differentiable_if(needed: Any, function: Callable, operand: Any, old: Any) -> Result:
+    """`batching.only_if` for results, whose value can be differentiated in the operand."""
+    needed, fixed = jnp.asarray(needed), lax.stop_gradient(operand)
+    new = batching.only_if(needed, function, fixed, lax.stop_gradient(old))
+
+    def gradient(floats: Any, _: Any, needed: Array, rest: Any) -> Any:
+        def slopes(operand: tuple) -> Any:
+            return jax.grad(lambda x: function(eqx.combine(x, operand[1])).value)(operand[0])
+
+        zeros = jax.tree.map(jnp.zeros_like, floats)
+        return batching.only_if(needed, slopes, (floats, rest), zeros)
+
+    floats, rest = eqx.partition(operand, eqx.is_inexact_array)
+    new = envelope.with_gradient(new, gradient, floats, needed, rest)
+    value = new.value if old is None else jnp.where(needed, new.value, old.value)
+    return dataclasses.replace(new, value=value)
+
+
+def _flat(tree: PyTree) -> PyTree:
+    """The shapes of one member of a batch."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)
+
+
+class Executor:
+    """A quantity of a model, at states like this one, to a tolerance.
+
+    Attributes:
+        method: The form of the quantity that serves the model.
+        chunk: The most states in a batch.
+    """
+
+    def __init__(
+        self, quantity: Quantity, model: Any, state: PyTree, tol: Any = None, key: Any = 0
+    ) -> None:
+        self._given = quantity, model, state
+        self.model, self.facts = (None, Facts()) if model is None else model.ready(state)
+        method = quantity.method(self.model, state, self.facts)
+        if isinstance(method, OnHost) and checks.is_traced(method, self.model, state, tol, key):
+            method = method.traceable(self.model, state)
+        self.method = method
+        self.tol, self.key = checks.tolerance(tol, method.default_tol), checks.key_data(key)
+        self._menu: tuple | None = None
+        self._others: dict[str, Executor | None] = {}
+        self._lock = threading.Lock()
+        # A TPU has no native float64.
+        self._widens = not (jax.enable_x64.value or self.facts.one_precision or model is None)
+        measured = method.measures_rounding and self._widens and devices.platform() != "tpu"
+        measured &= not self.facts.one_at_a_time
+        bits = float64.Bits.of(self.model) if measured else None
+        self._shared = Shared(method, self.model, bits, self.key, self.tol)
+        self.is_traced = checks.is_traced(self._shared)
+        self._each, self._lanes = method.sizes()
+        self.grain = getattr(method, "grain", min(batching.BLOCK, self._each))
+        if devices.in_lockstep() and not isinstance(method, OnHost):
+            self._each = self._lanes = self._each * 8
+        self.chunk = self._each * len(devices.devices())
+
+    @property
+    def threads(self) -> int:
+        own = self.method.factorises(self.model, self._given[2])
+        return devices.thread_count(self.facts.factorises or own)
+
+    def _members(self, states: PyTree, swept: dict, numbers: Any) -> Member:
+        own = states, swept
+        bits = None if self._shared.bits is None else float64.Bits.of(own, np.shape(numbers))
+        return Member(*checks.in_working_precision(own), bits, np.asarray(numbers, np.uint32))
+
+    def prepare(self, state: PyTree) -> tuple[Member, PyTree]:
+        """Inside a kernel, the first half of `traced`."""
+        one = self._members(state, {}, 0)
+        return one, _prepare(checks.in_working_precision(self._shared), one)
+
+    def solve(self, prepared: tuple[Member, PyTree], tol: float, most_plans: int | None) -> Result:
+        """The second half, to another tolerance and perhaps by only the first plans."""
+        shared = checks.in_working_precision(self._shared._replace(tol=np.float64(tol)))
+        return _walk(shared, *prepared, tol, most_plans)
+
+    def traced(self, state: PyTree) -> Result:
+        """One state's result as JAX arrays. Pure and differentiable."""
+        aim = self.method.default_tol if checks.is_traced(self.tol) else float(self.tol)
+        one = self._members(state, {}, 0)
+        result = kernels.Call(_answer, self._shared, one, aim=aim).run()
+        if checks.is_traced(self.tol):
+            result = invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
+        if (sequences := self.method.sequences) is not None and result.distribution is not None:
+            result = dataclasses.replace(result, sequences=jnp.asarray(sequences))
+        return result
+
+    def one(self, state: PyTree) -> Result:
+        """One state, traced or not. A concrete one lists only the weights of distinct outcomes."""
+        on_host = isinstance(self.method, OnHost)
+        if self.is_traced or checks.is_traced(state) or (checks.under_trace() and not on_host):
+            return self.traced(state)
+        with jax.core.eval_context():  # Nothing depends on a trace that may be under way.
+            states = jax.tree.map(lambda x: x[None], state)
+            results = self.batch(states, {}, np.arange(1), weights=True, condensed=True)
+        result = jax.tree.map(lambda x: x[0], results)
+        sequences = self.method.sequences if result.sequences is None else result.sequences
+        if sequences is None or result.distribution is None:
+            return result
+        kept = result.distribution != 0
+        return dataclasses.replace(
+            result, distribution=result.distribution[kept], sequences=sequences[kept]
+        )
+
+    def plan_for(self, total: int, states_at: Callable[[np.ndarray], tuple[PyTree, dict]]) -> None:
+        """Choose and compile the plans of a job. They depend on its states, and on no clock."""
+        if isinstance(self.method, Planned) and total > min(self.grain, self.chunk):
+            count = min(PILOT, total, self.chunk)
+            numbers = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
+            members = self._members(*states_at(numbers), numbers)
+            problems = self._prepared(batching.Batch.of(members, self._each))
+            self._menu = self.method.menu(problems, float(self.tol), total)
+            calls = [self._call_prepared(problems, numbers[:0], x)[0] for x in self._menu]
+            workers.side_by_side([x.compile for x in calls if not x.kernel.is_compiled])
+
+    def batch(
+        self,
+        states: PyTree,
+        swept: dict,
+        numbers: np.ndarray,
+        weights: bool,
+        condensed: bool = False,
+    ) -> Result:
+        """Up to `chunk` concrete states, with their swept values and their numbers in the job."""
+        method = self.method
+        if isinstance(method, OnHost):
+            result = method.solve_batch(self.model, states, self.key, self.tol, weights)
+        else:
+            batch = batching.Batch.of(self._members(states, swept, numbers), self._each)
+            batch = self._prepared(batch) if isinstance(method, Planned) else batch
+            result = self._walk(batch, weights)
+            if condensed and isinstance(method, Planned) and result.distribution is not None:
+                problem = jax.tree.map(lambda x: np.asarray(x)[0], batch.arrays)
+                result.distribution[0] = method.condense(problem, result.distribution[0])
+        for status, remedy in (Status.PLAN_TOO_SMALL, "fallback"), (Status.PRECISION_LIMIT, "wide"):
+            missed = np.flatnonzero(result.status == status)
+            if len(missed) and (other := self._other(remedy)):
+                for part in np.split(missed, range(other.chunk, len(missed), other.chunk)):
+                    own = jax.tree.map(lambda x, part=part: x[part], (states, swept, numbers))
+                    with self._setting(remedy):
+                        found = other.batch(*own, weights, condensed)  # type: ignore[call-arg]
+                    result = _put(result, part, found)
+        return result
+
+    @contextlib.contextmanager
+    def _setting(self, remedy: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if remedy == "wide":
+                stack.enter_context(jax.enable_x64())
+                if devices.platform() == "tpu":
+                    stack.enter_context(jax.default_device("cpu"))
+            yield
+
+    def _other(self, remedy: str) -> "Executor | None":
+        """The executor for states that need the method's fallback, or float64."""
+        quantity, model, state = self._given
+        # Below this, the result itself could not hold the digits.
+        helps = self._widens and self.tol > 2e-6 and not isinstance(self.method, OnHost)
+        quantity = self.method.fallback if remedy == "fallback" else quantity if helps else None
+        with self._lock, self._setting(remedy):
+            if remedy not in self._others:
+                found = quantity and Executor(quantity, model, state, self.tol, self.key)
+                self._others[remedy] = found
+        return self._others[remedy]
+
+    def _prepared(self, batch: batching.Batch) -> batching.Batch:
+        everyone = np.arange(len(batch.places))
+        # A learned model's large products are faster in libraries than inline.
+        options = {"lanes": self._lanes, "one_core": not getattr(self.model, "learned", False)}
+        call = batch.call(_prepare_member, self._shared, everyone, **options)[0]
+        if not call.kernel.is_compiled and batch.mesh is None and devices.cores() >= 4:
+            # The usual plan is compiled meanwhile.
+            shapes = batch._replace(arrays=call.shapes())
+            usual = self.method.usual(_flat(shapes.arrays), float(self.tol))  # type: ignore[attr-defined]
+            others = [self._call_prepared(shapes, everyone, plan)[0] for plan in usual]
+            calls = [x for x in (call, *others) if not x.kernel.is_compiled]
+            workers.side_by_side([x.compile for x in calls])
+        return batch._replace(arrays=call.run())
+
+    def _call_prepared(self, problems: batching.Batch, members: np.ndarray, plan: Any) -> tuple:
+        assert isinstance(self.method, Planned)
+        entries = self.method.entries(_flat(problems.arrays), plan)
+        return problems.call(
+            _solve_prepared,
+            self.tol,
+            members,
+            plan,
+            self.method.solve,
+            self.method.cold_start,
+            lanes=devices.room() // entries if devices.in_lockstep() else 1,
+            start=_start_prepared,
+            one_core=entries <= LARGE_ENTRIES,
+        )
+
+    def _walk(self, batch: batching.Batch, weights: bool) -> Result:
+        """Each state by one plan after another, until one is large enough."""
+        method, tol, count = self.method, float(self.tol), len(batch.places)
+        blanks = np.full((2, count), np.nan, checks.working_dtype())
+        result = Result(*blanks, np.full(count, Status.TOO_LARGE, np.int8))  # until it is solved
+        pending, tried = np.arange(count), collections.defaultdict(lambda: np.zeros(count, bool))
+        if not isinstance(method, Planned):
+            problem = kernels.Call(_prepare, self._shared, _flat(batch.arrays)).shapes()
+            menu = method.plans(problem, tol)
+        elif (menu := self._menu) is None:
+            menu = method.menu(batch, tol, count)
+        for round_ in range(MAX_ROUNDS if isinstance(method, Planned) else len(menu)):
+            plans, chosen = list(menu[round_:][:1]), 0 * pending
+            if isinstance(method, Planned):
+                plans, chosen = method.choose(batch, pending, tol, menu, round_)
+            for number, plan in enumerate(plans):
+                if len(members := pending[(chosen == number) & ~tried[plan][pending]]):
+                    tried[plan][members] = True
+                    result = _put(result, members, self._solve(batch, members, plan, weights))
+            if not len(pending := pending[result.status[pending] == Status.PLAN_TOO_SMALL]):
+                break
+        return result
+
+    def _solve(
+        self, batch: batching.Batch, members: np.ndarray, plan: Any, weights: bool
+    ) -> Result:
+        if isinstance(self.method, Planned):
+            call, slots = self._call_prepared(batch, members, plan)
+        else:
+            options: dict[str, Any] = {"lanes": self._lanes, "start": _start_member}
+            call, slots = batch.call(_solve_member, self._shared, members, plan, **options)
+        with contextlib.nullcontext() if call.one_core else _large_kernel:
+            found = call.run()
+            if not weights:
+                found = dataclasses.replace(found, distribution=None, sequences=None)
+            found = jax.tree.map(lambda x: np.asarray(x)[slots], found)
+        return _trimmed(found, self.method)
+
+
+def _put(whole: Result, members: np.ndarray, part: Result) -> Result:
+    """`whole` with these members' results."""
+    fields = dict(vars(whole))
+    for name, new in vars(part).items():
+        if new is not None:
+            if fields[name] is None:
+                fields[name] = np.zeros((len(whole.value), *new.shape[1:]), new.dtype)
+            fields[name][members] = new
+    whole.error[members] += np.abs(whole.value[members] - part.value)  # if it was narrowed
+    return Result(**fields)
