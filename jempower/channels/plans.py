@@ -140,6 +140,7 @@ def _points(rows: Any, like: Mixture, aim: float, limit: float = MAX_ENTRIES) ->
     dims = like.dims
     at_default, order = {1: (1024, 1.3), 2: (4096, 0.9)}.get(dims, (4096, 0.6))
     needed = at_default * (rows / 32) ** 0.4 * (default_tol(dims) / aim) ** (1 / order)
+    needed *= np.maximum(rows / 96, 1) ** (0.6 * (dims > 4))  # Many rows can be fitted to them.
     fewest = np.maximum(FEWEST_POINTS, POINTS_PER_ROW * rows)
     each = max(64, 2 * dims * (1 if like.shared else dims))
     room = np.floor(np.log2(limit / np.maximum(rows, each)))
@@ -160,7 +161,7 @@ def _microseconds(like: Mixture, rows: Any, points: Any, near: Any, shared: Any,
     return (
         2.5e-3 * np.minimum(rows, np.where(cells, cells, rows)) * rows * (1 + 0.04 * near)
         + each * (rows + 16) * cells
-        + (1.2e-3 if like.shared else 4.5e-3) * compared * points
+        + (1.2e-3 if like.shared else 4.5e-3) * (2 if like.dims > 2 else 1) * compared * points
         + (1.6e-4 * rows + 0.008) * rows * shared
     )
 

@@ -30,7 +30,7 @@ from jempower.numerics.xla import dot, stored
 STRETCHES = 64
 # The error allows for this many standard deviations. With the solver's gap, it covered all of
 # several hundred random problems.
-DEVIATIONS, MISFIT = 2.7, 1.0
+DEVIATIONS = 2.7
 # Past this, in nats, an outcome may be missing from the very points that should sample it.
 MOST_NEGLECTED = 0.05
 
@@ -52,15 +52,11 @@ def sobol(count: int, dims: int, seed: int) -> Float[np.ndarray, "dim point"]:
 
 
 @functools.lru_cache(maxsize=16)
-def _normal_points(count: int, dims: int) -> Float[np.ndarray, "dim point"]:
+def _normal_points(count: int, dims: int, seed: int) -> Float[np.ndarray, "dim point"]:
     from scipy.special import ndtri
 
-    if dims <= 2:
-        parts = [sobol(count // 2, dims, seed) for seed in (0, 1)]
-    else:
-        # Stretches of one sequence err alike, which in many dimensions their differences would miss.
-        parts = [sobol(count // (2 * STRETCHES), dims, seed) for seed in range(2 * STRETCHES)]
-    return ndtri(np.concatenate(parts, axis=1)) * math.sqrt(widening(dims))
+    halves = [sobol(count // 2, dims, 2 * seed + half) for half in (0, 1)]
+    return ndtri(np.concatenate(halves, axis=1)) * math.sqrt(widening(dims))
 
 
 def log_densities(
@@ -152,14 +148,14 @@ class Pool(NamedTuple):
         """None: iterations cost little beside the points."""
         return 0 * tol
 
-    def channel(self) -> Pooled:
+    def channel(self, seed: int = 0) -> Pooled:
         mixture, variance = self.mixture, widening(self.mixture.dims)
         # Points are dealt in blocks of a power of two, since each such block is a net of its own.
         blocks = max(128, 2 ** (2 * mixture.rows - 1).bit_length())
         ends = lax.cummax(jnp.where(mixture.active, jnp.cumsum(self.shares), 0))
         counts = jnp.diff(jnp.round(ends / ends[-1] * blocks).astype(int), prepend=0)
         sources = jnp.repeat(jnp.arange(mixture.rows), counts, total_repeat_length=blocks)
-        z = _normal_points(self.size, mixture.dims).astype(self.shares.dtype)
+        z = _normal_points(self.size, mixture.dims, seed).astype(self.shares.dtype)
         if self.near is None:
             rows, sources = None, jnp.tile(sources.repeat(self.size // (2 * blocks)), 2)
             plain, wide = log_densities(mixture, sources, jnp.asarray(z), variance)
@@ -180,7 +176,7 @@ class Pool(NamedTuple):
         return found._replace(masses=masses, scales=scales, mean_log_density=means)
 
     def refine(self, channel: Pooled, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
-        """The bounds as they are, and the integration error in them."""
+        """The bounds, and the integration error in them."""
         weights = bounds.distribution
         scaled, log_mixture = weights * channel.scales, channel.log_mixture(weights)
         excess = scaled * (jnp.log(channel.scales) - bounds.divergences)
@@ -198,17 +194,12 @@ class Pool(NamedTuple):
         unseen = 0.1 * jnp.exp(bounds.lower / 2) / (self.size * widening(self.mixture.dims) ** 2)
         unseen += jnp.finfo(weights.dtype).eps * self.size / 500  # What long sums round away.
         unseen += 0 if self.near is None else dot(weights, self.near.neglected)
-        # The weights are fitted to these very points, which raises the value by about the variance
-        # of each divergence's error.
-        terms = channel.masses * log_mixture
-        signs = np.where(np.arange(terms.shape[-1]) < terms.shape[-1] // 2, 1.0, -1.0)
-        logs, densities = channel.times_log, channel.densities
-        half = functools.partial(channel.over_points, count=len(weights))
-        misses = channel.scales * (
-            half(logs, channel.masses * signs)
-            - half(densities, terms * signs)
-            + (jnp.log(channel.scales) - bounds.divergences)
-            * half(densities, channel.masses * signs)
-        )
-        misfit = MISFIT * dot(weights, (misses - dot(weights, misses)) ** 2)
-        return bounds, DEVIATIONS * deviation + misfit + unseen + self.mixture.image_error()
+        unseen += self.mixture.image_error()
+        if self.mixture.dims <= 2:
+            return bounds, DEVIATIONS * deviation + unseen
+        # In more dimensions the points are sparse, and weights that were fitted to them score too
+        # high. On fresh points they score too low, by about half as much.
+        fresh = jnp.where(self.mixture.active, self.channel(seed=1).divergences(weights), 0)
+        shift = 2 / 3 * (dot(weights, fresh) - bounds.lower)
+        moved = bounds._replace(lower=bounds.lower + shift, upper=bounds.upper + shift)
+        return moved, 0.75 * (DEVIATIONS * deviation + jnp.abs(shift)) + unseen

@@ -1,6 +1,5 @@
 """Functions as jaxprs that own their constants, and the facts that their equations show."""
 
-import functools
 import hashlib
 import math
 import warnings
@@ -18,6 +17,7 @@ _JUMPS = {"argmax", "argmin", "ceil", "eq", "floor", "ge", "gt", "le", "lt", "re
 _DRAWS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform", "threefry2x32"}
 _LAPACK = {"cholesky", "eig", "eigh", "geqp3", "geqrf", "lu", "qr", "schur", "svd"}
 _LAPACK |= {"triangular_solve", "tridiagonal_solve"}
+_embedding: dict[str, bool] = {}
 
 
 class Facts(NamedTuple):
@@ -180,13 +180,18 @@ class Program:
         flat = jax.core.eval_jaxpr(self.jaxpr.jaxpr, consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), flat)
 
-    @functools.cached_property
+    @property
     def embeds(self) -> bool:
         """Whether this float64 program can be compiled inside a float32 one.
 
         JAX traces some operations, such as argmax, once more while it compiles, and then narrows.
         """
 
+        if self.facts.digest not in _embedding:
+            _embedding[self.facts.digest] = self._lowers()
+        return _embedding[self.facts.digest]
+
+    def _lowers(self) -> bool:
         def on_two() -> Any:
             with jax.enable_x64():
                 return jax.vmap(self)(

@@ -121,10 +121,10 @@ def get(array: Array, index: Array) -> Array:
 
 
 def beside(x: Array, constant: float) -> ArrayLike:
-    """The constant, in a form that keeps a loop over x, which is never -1, from overwriting x.
+    """The constant, in a form that keeps a loop over x from overwriting x.
 
     The older emitters do not vectorise a loop that works in place.
     """
     if not (OLD_EMITTERS and x.size > 1):
         return constant
-    return jnp.where(lax.stop_gradient(x[(0,) * x.ndim]) == -1, 0, constant).astype(x.dtype)
+    return jnp.where(jnp.isnan(x[(0,) * x.ndim]), 2 * constant, constant).astype(x.dtype)

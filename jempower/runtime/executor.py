@@ -400,7 +400,10 @@ class Executor:
             for number, plan in enumerate(plans):
                 if len(members := pending[(chosen == number) & ~tried[plan][pending]]):
                     tried[plan][members] = True
-                    result = _put(result, members, self._solve(batch, members, plan, weights))
+                    found = self._solve(batch, members, plan, weights)
+                    better = ~(result.error[members] < np.nan_to_num(found.error, nan=np.inf))
+                    found = jax.tree.map(lambda x, rows=better: x[rows], found) if round_ else found
+                    result = _put(result, members[better], found)
             if not len(pending := pending[result.status[pending] == Status.PLAN_TOO_SMALL]):
                 break
         return result
