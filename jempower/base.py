@@ -96,6 +96,8 @@ class Estimate(eqx.Module):
     error: AnyArray
     status: AnyArray
 
+    __getattribute__ = object.__getattribute__  # as in `Model`
+
     @property
     def converged(self) -> AnyArray:
         """Whether `error` is within the tolerance asked for. Never true of NaN."""
@@ -167,6 +169,9 @@ class Model(eqx.Module):
     # The axes of one state. None for a pytree, whose batches are stacked along one leading axis.
     state_ndim: ClassVar[int | None] = None
     learned: ClassVar[bool] = False
+
+    # Equinox would make a pytree of each method that is looked up, which doubles a small call's time.
+    __getattribute__ = object.__getattribute__
 
     def __getattr__(self, name: str) -> Any:
         # As class attributes, these would become the defaults of a subclass's fields.
@@ -274,6 +279,8 @@ class Quantity(eqx.Module):
 
     default_tol: ClassVar[float] = 1e-3
     ceiling_advice: ClassVar[str] = ""
+
+    __getattribute__ = object.__getattribute__
 
     @property
     def label(self) -> str:

@@ -50,18 +50,18 @@ def working_dtype() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def in_working_precision(tree: Any) -> Any:
-    """Copies of the NumPy leaves, in the types that JAX would give them now.
+def narrowed(x: Any) -> Any:
+    """A copy of a 64-bit NumPy array, in the type that JAX would give it now.
 
     JAX remembers the type that it gave a closed-over NumPy array, and then fails on the same array
     inside `jax.enable_x64`.
     """
+    wide = isinstance(x, np.ndarray | np.generic) and x.itemsize >= 8
+    return x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) if wide else x
 
-    def convert(x: Any) -> Any:
-        wide = isinstance(x, np.ndarray | np.generic) and x.itemsize >= 8
-        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) if wide else x
 
-    return jax.tree.map(convert, tree)
+def in_working_precision(tree: Any) -> Any:
+    return jax.tree.map(narrowed, tree)
 
 
 def as_array(values: Any, name: str) -> AnyArray:

@@ -183,7 +183,7 @@ def gaussian_mixture_capacity(
         result = _sampled(state, key, tol, samples)
     else:
         tol = plans.default_tol(means.shape[1]) if tol is None else tol
-        result = Executor(Capacity(plan), None, state, tol).one(state)
+        result = Executor.reused(Capacity(plan), None, state, tol, 0).one(state)
     if not checks.is_traced(result):
         if result.status == Status.TOO_LARGE:
             raise checks.TooLargeError(

@@ -19,7 +19,7 @@ from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.xla import at_least, column_sums, dot, is_inlined, stored
+from jempower.numerics.xla import at_least, beside, column_sums, dot, is_inlined, stored
 
 # With points this many deviations apart, the error estimates below stop being reliable.
 COARSEST = 2.0
@@ -153,7 +153,9 @@ class Lattice(NamedTuple):
             return [x - mean[:, None] for x, mean in zip(points, self.mixture.means, strict=True)]
 
         (logs,) = own_noise.exponents(factors, offsets, self.mixture.periods, (1.0,))
-        logs = at_least(logs, -60)  # A row that misses every point must not sum to 0.
+        logs = at_least(
+            logs, beside(logs, -40.0)
+        )  # A row that misses every point must not sum to 0.
         densities, ones = jnp.exp(logs), jnp.ones_like(points[0])
         scales = 1 / dot(densities, ones)
         return Dense(densities, scales, -jnp.log(scales) - scales * dot(densities * logs, ones))

@@ -24,7 +24,7 @@ from jempower.numerics.linalg import (
     rotate,
     to_principal_axes,
 )
-from jempower.numerics.xla import at_least, dot
+from jempower.numerics.xla import at_least, dot, stored
 
 # With unequal covariances a lattice does not factorise, so it pays in fewer dimensions.
 MAX_LATTICE_DIMS, MAX_DENSE_LATTICE_DIMS = 4, 2
@@ -58,6 +58,8 @@ class Mixture(eqx.Module):
     active: Bool[Array, " action"]
     roundoff: Float[Array, ""]
     images: int = eqx.field(static=True, default=0)
+
+    __getattribute__ = object.__getattribute__  # as in `Model`
 
     @property
     def dims(self) -> int:
@@ -148,7 +150,7 @@ class Mixture(eqx.Module):
         precisions = product(inverses.mT, inverses).reshape(self.rows, -1)
         covariances = product(self.factors, self.factors.mT).reshape(self.rows, -1)
         twice_kl = own_noise.squared_distances(self.factors, offsets)
-        twice_kl += dot(precisions, covariances.T) - self.dims
+        twice_kl += product(precisions, stored(covariances.T)) - self.dims
         return jnp.maximum(twice_kl + twice_kl.T, 0) / 2 * (1 - jnp.eye(self.rows))
 
     def overlap(self) -> Float[Array, "action action"]:

@@ -1,5 +1,6 @@
 """Each outcome's nearest others, for channels in which few overlap. The noise is shared."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -42,7 +43,10 @@ class Neighbours(NamedTuple):
         keys = stored(jnp.where(index[:, None] == index, -1, bits) & ~low | index[:, None])
 
         def next_nearest(last: Array, _: None) -> tuple[Array, Array]:
-            return (jnp.where(keys > last, keys, 2**31 - 1).min(0),) * 2
+            later = jnp.where(keys > last, keys, 2**31 - 1)
+            if len(later) % 8 == 0:  # Slices are compared in vectors, and a reduction is not.
+                later = functools.reduce(jnp.minimum, jnp.split(later, 8))
+            return (later.min(0),) * 2
 
         last, found = lax.scan(next_nearest, jnp.full_like(index, -(2**31)), length=count)
         return cls(found.T & low, column_sums(jnp.where(keys > last, _losses(separations), 0)))

@@ -28,7 +28,7 @@ from jempower.runtime.executor import Planned
 # microseconds, since jobs tend to be repeated or enlarged.
 COMPILING = 8e4
 # Each round after a miss aims this many times lower.
-TIGHTENING = 2.5
+TIGHTENING = 1.8
 # On a lattice finer than this, in deviations, the gradient no longer aliases.
 GRADIENT_SPACING = 0.8
 
@@ -54,6 +54,8 @@ def _with_crowds(
     needs: Needs, batch: batching.Batch, members: np.ndarray, tol: float, round_: int
 ) -> Needs:
     """Measure the crowding where a plan with neighbours might be the cheapest."""
+    if (needs.crowds < needs.like.rows).any():
+        return needs
     if not needs.like.suits_neighbours or needs.like.rows**2 > checks.MAX_ENTRIES:
         return needs
     if (hopeful := needs._replace(crowds=0 * needs.crowds).cheapest()[:, 2] > 0).any():
@@ -74,6 +76,9 @@ class GaussianChannel(Planned):
     def entries(self, problem: Problem, plan: Plan) -> int:
         return plan.entries(problem.mixture)
 
+    def suits_quick_compiling(self, problem: Problem, plan: Plan) -> bool:
+        return problem.mixture.shared and not plan.points
+
     def plans(self, problem: Problem, tol: float) -> tuple[Plan, ...]:
         if self.plan is not None:
             return (plans.checked(self.plan, problem.mixture),)
@@ -85,13 +90,13 @@ class GaussianChannel(Planned):
         return plans.usual(problem.mixture, tol)
 
     def menu(self, batch: batching.Batch, tol: float, total: int) -> tuple[Plan, ...]:
-        usual, members = self.usual(batch.arrays, tol), np.arange(len(batch.places))
         if self.plan is not None:
-            return usual
-        needs = _needs(batch, members, tol, 0)
-        if usual and total * needs.costs(usual[0]).max() < COMPILING / 2:
-            return usual
-        needs = _with_crowds(needs, batch, members, tol, 0)
+            return self.plans(batch.arrays, tol)
+        members = np.arange(len(batch.places))
+        needs = _with_crowds(_needs(batch, members, tol, 0), batch, members, tol, 0)
+        return self._menu(needs, self.usual(batch.arrays, tol), total)
+
+    def _menu(self, needs: Needs, usual: tuple[Plan, ...], total: int) -> tuple[Plan, ...]:
         rows = np.unique(needs.cheapest(), axis=0)
         pairs = itertools.combinations_with_replacement(rows[:: len(rows) // 12 + 1], 2)
         joins = [np.maximum(a, b) for a, b in pairs if ((a > 0) == (b > 0)).all()]
@@ -102,7 +107,7 @@ class GaussianChannel(Planned):
         costs = {plan: needs.costs(plan) for plan in prices if plan is not None}
 
         def cost(menu: tuple[Plan, ...]) -> float:
-            best = np.min([np.full(len(members), 1e13), *map(costs.get, menu)], 0)
+            best = np.min([np.full(len(needs.distinct), 1e13), *map(costs.get, menu)], 0)
             return total * best.mean() + sum(map(prices.get, menu))  # type: ignore[arg-type]
 
         menu: tuple[Plan, ...] = ()
@@ -115,11 +120,24 @@ class GaussianChannel(Planned):
         return menu
 
     def choose(
-        self, batch: batching.Batch, members: np.ndarray, tol: float, menu: tuple, round_: int
+        self,
+        batch: batching.Batch,
+        members: np.ndarray,
+        tol: float,
+        menu: tuple | None,
+        round_: int,
     ) -> tuple[list[Plan], np.ndarray]:
         if self.plan is not None:
-            return [self.plan], 0 * members
-        needs, found = _needs(batch, members, tol, round_), list(menu)
+            return [*self.plans(batch.arrays, tol)], 0 * members
+        needs = _needs(batch, members, tol, round_)
+        if menu is None:
+            menu = self.usual(batch.arrays, tol)
+            if menu and needs.costs(menu[0]).sum() < COMPILING / 2:
+                return [*menu], 0 * members
+            if len(members) > 1:
+                needs = _with_crowds(needs, batch, members, tol, round_)
+                menu = self._menu(needs, menu, len(members))
+        found = list(menu)
 
         def by_menu() -> np.ndarray:
             return np.argmin([np.full(len(members), 1e300), *map(needs.costs, menu)], 0) - 1

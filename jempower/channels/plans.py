@@ -110,6 +110,7 @@ def bucket(needed: np.ndarray | float, sizes: np.ndarray) -> np.ndarray:
     return sizes[np.minimum(np.searchsorted(sizes, needed), len(sizes) - 1)]
 
 
+@functools.cache
 def rows_for(count: int) -> int:
     """The bucket that holds this many rows."""
     return int(bucket(count, ROW_SIZES))
@@ -231,10 +232,11 @@ class Needs(NamedTuple):
         ]
         rows = self.like.rows if self.like.rows <= 128 else plan.rows
         larger = dataclasses.replace(plan, lattice=tuple(shape), rows=rows)
-        cheap = larger.entries(self.like) <= 2**22 and plan.points >= POINTS_PER_ROW * rows * bool(
-            plan.points
-        )  # type: ignore[operator]
-        return larger if cheap else plan if plan.entries(self.like) <= MAX_ENTRIES else None
+        sizes = plan.points, plan.neighbours, plan.common, math.prod(shape or [0])
+        enough = not plan.points or plan.points >= POINTS_PER_ROW * larger.room(self.like.rows)
+        if enough and _microseconds(self.like, rows, *sizes) < 400:
+            return larger
+        return plan if plan.entries(self.like) <= MAX_ENTRIES else None
 
 
 def from_row(row: np.ndarray) -> Plan | None:

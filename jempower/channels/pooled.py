@@ -187,7 +187,8 @@ class Pool(NamedTuple):
             - jnp.exp(log_mixture) * log_mixture
         )
         if self.near is not None:
-            influence = influence.reshape(len(influence), 2, -1).swapaxes(0, 1)
+            halves = np.eye(2, dtype=influence.dtype).repeat(influence.shape[1] // 2, 0)
+            influence = jnp.stack([dot(influence, half) for half in halves.T])
         first, second = influence.reshape(2, STRETCHES, -1).sum(2)
         deviation = jnp.linalg.norm(first - second)
         # An overlap so thin that no point fell in it leaves no scatter.

@@ -309,6 +309,10 @@ class Simulator(Model):
             return after
         return after + jnp.array(self.process_std) * jax.random.normal(key, after.shape)
 
+    def noise_std(self, state: Array, action: Array) -> Float[Array, " dim"]:
+        """That of the process noise which is added after this step."""
+        return jnp.broadcast_to(0.0 if self.process_std is None else self.process_std, state.shape)
+
     def successors(self, state: Any, action: Any, key: Array, count: int) -> tuple[Array, Any]:
         after = self.step(state, action)[None]
         if self.process_std is None:

@@ -18,7 +18,8 @@ Tree = TypeVar("Tree")
 # Before jaxlib 0.12, a batch of LAPACK calls blocks one of XLA's threads until others have done the
 # work, so that as many such batches as there are cores wait for ever.
 LAPACK_BLOCKS = jax.__version_info__ < (0, 12)
-# Where XLA still has its older emitters, they compile a kernel in half the time.
+# Where XLA still has its older emitters, they compile a kernel in half the time. But they
+# vectorise fewer loops, so they serve small jobs, and the kernels that were written for them.
 OLD_EMITTERS = jax.__version_info__ < (0, 11)
 # Whether what is being traced will be compiled with those emitters, for one core.
 INLINING = contextvars.ContextVar("INLINING", default=False)
@@ -30,10 +31,10 @@ def is_inlined(rows: int, inner: int, columns: int) -> bool:
 
 
 @functools.cache
-def cpu_options(one_core: bool) -> dict[str, Any]:
+def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
     """For kernels on a CPU. XLA promises nothing of them, so they are dropped if it refuses."""
     # LLVM's later passes add a fifth to the compiling, and nothing to the speed.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if quickly else 2}
     if one_core:  # Small products are compiled inline, in the widest vectors. That gains a third.
         options |= {
             "xla_cpu_multi_thread_eigen": False,
@@ -41,7 +42,7 @@ def cpu_options(one_core: bool) -> dict[str, Any]:
             "xla_cpu_prefer_vector_width": 512,
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         }
-        if OLD_EMITTERS:
+        if OLD_EMITTERS and quickly:
             options["xla_cpu_use_fusion_emitters"] = False
     try:
         jax.jit(lambda: None, compiler_options=options).lower().compile()
@@ -128,3 +129,15 @@ def beside(x: Array, constant: float) -> ArrayLike:
     if not (OLD_EMITTERS and x.size > 1):
         return constant
     return jnp.where(jnp.isnan(x[(0,) * x.ndim]), 2 * constant, constant).astype(x.dtype)
+
+
+def near_argmax(x: Float[Array, " entry"]) -> Array:
+    """The first entry within about 0.1% of the greatest, where none is negative or NaN.
+
+    The index rides in the last bits, since argmax itself is not vectorised.
+    """
+    if len(x) > 2**13:
+        return jnp.argmax(x)
+    low = 2 ** (len(x) - 1).bit_length() - 1
+    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+    return low - ((bits & ~low | low - jnp.arange(len(x), dtype=jnp.int32)).max() & low)

@@ -94,7 +94,7 @@ def empowerment(
         the weight.
     """
     state = one_state(model, state)
-    result = Executor(
+    result = Executor.reused(
         as_quantity(quantity, horizon, plan, budget, power), model, state, tol, key
     ).one(state)
     if not checks.is_traced(result):

@@ -1,10 +1,11 @@
 """Continuous actions under a power limit: the dynamics linearised about doing the least."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
@@ -33,15 +34,18 @@ def _lacks_slope(model: Model, state: Array, pushes: Float[Array, "step dim cont
     return (moves & ~pushes.any((0, 1))).any()
 
 
-def _sensitivities(
-    model: Model, state: Array, horizon: int
-) -> tuple[Float[Array, "observed input"], Array, Array, Array, Array]:
-    """How the observation moves with each action.
+class _Path(NamedTuple):
+    """The final observation, linearised."""
 
-    Also the covariances that process noise and the model's ignorance give it, whether the path
-    fails, and how each step moves with the action.
-    """
-    idle = idle_action(model)
+    gains: Float[Array, "observed input"]
+    chance: Float[Array, "observed observed"]  # the covariance that process noise gives it
+    epistemic: Float[Array, "observed observed"]  # and that of a learned model's ignorance
+    failed: Array
+    pushes: Float[Array, "step dim control"]  # how each step moves with the action
+
+
+def _linearise(model: Model, state: Array, horizon: int) -> _Path:
+    idle, steps = idle_action(model), horizon * model.hold
 
     def forward(before: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         after = model.step(before, idle)
@@ -51,42 +55,62 @@ def _sensitivities(
     def backward(effect: Array, slope: Array) -> tuple[Array, Array]:
         return product(effect, slope), effect
 
-    end, (path, failed) = lax.scan(forward, state, length=horizon * model.hold)
+    end, (path, failed) = lax.scan(forward, state, length=steps)
     # Only the path has to be found step by step. Its slopes are found all at once.
     slopes, pushes = jax.vmap(jax.jacfwd(model.step, (0, 1)), (0, None))(path, idle)
     pushes = pushes.reshape(*path.shape, -1)
-    unsure = jax.vmap(model.latent_std, (0, None))(path, idle)[:, None] if model.learned else None
-    carried = lax.scan(
-        backward, jax.jacfwd(lambda x: tree.vector(model.observe(x)))(end), slopes, reverse=True
-    )[1]
-    gains = product(carried, pushes).reshape(horizon, model.hold, carried.shape[1], -1).sum(1)
+    sensing = jax.jacfwd(lambda x: tree.vector(model.observe(x)))(end)
+    carried = lax.scan(backward, sensing, slopes, reverse=True)[1]
+    gains = product(carried, pushes).reshape(horizon, model.hold, len(sensing), -1).sum(1)
+    unsure = jax.vmap(model.latent_std, (0, None))(path, idle) if model.learned else None
+    noise = None
+    if model.process_std is not None:
+        noise = jax.vmap(model.noise_std, (0, None))(path, idle)
     chance, epistemic = (
-        jnp.zeros((carried.shape[1],) * 2)
+        jnp.zeros((len(sensing),) * 2)
         if std is None
-        else product(carried * std, (carried * std).mT).sum(0)
-        for std in (model.process_std, unsure)
+        else product(carried * std[:, None], (carried * std[:, None]).mT).sum(0)
+        for std in (noise, unsure)
     )
-    return jnp.hstack(gains), chance, epistemic, failed.any() | model.has_failed(state), pushes
+    failed = failed.any() | model.has_failed(state)
+    gains = gains.swapaxes(0, 1).reshape(len(sensing), -1)
+    return _Path(gains, chance, epistemic, failed, pushes)
 
 
-def _capacity(model: Model, state: Array, power: Array, horizon: int) -> tuple[Array, ...]:
-    """The value, which is NaN if the path diverges; the rounding of one step; the uncertainty.
+def _drift(model: Model, state: Array, gains: Array, horizon: int) -> Float[Array, ""]:
+    """The share by which rounding may have changed the gains.
 
-    Then the last two of `_sensitivities`.
+    It is seen in the response to one sequence of actions, on a path that is nudged at every step.
     """
-    gains, chance, epistemic, failed, pushes = _sensitivities(model, state, horizon)
-    std = jnp.broadcast_to(model.sensor_std, len(gains))
-    gains, uncertainty = gains / std[:, None], 0 * power
+    idle, rng = idle_action(model), np.random.default_rng(0)
+    signs = rng.choice([-1.0, 1.0], (horizon, *idle.shape)).astype(state.dtype)
+    nudges = rng.choice([-1.0, 1.0], horizon * model.hold).astype(state.dtype) * rounding.NUDGE
+
+    def forward(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
+        before = tree.nudged(carry[0], inputs[0])
+        return jax.jvp(model.step, (before, idle), (carry[1], inputs[1])), None
+
+    end, moved = lax.scan(forward, (state, 0 * state), (nudges, signs.repeat(model.hold, 0)))[0]
+    response = jax.jvp(lambda x: tree.vector(model.observe(x)), (end,), (moved,))[1]
+    change = (response - (gains * signs.ravel()).sum(1)) / model.sensor_std
+    size = jnp.linalg.norm(gains / jnp.reshape(model.sensor_std, (-1, 1)))
+    return jnp.nan_to_num(jnp.linalg.norm(change) / (size + 1), nan=1.0)
+
+
+def _capacity(model: Model, path: _Path, power: Array) -> tuple[Array, Array, Array]:
+    """The value, which is NaN if the path diverges; the effect of one rounding; the uncertainty."""
+    std = jnp.broadcast_to(model.sensor_std, len(path.gains))
+    gains, uncertainty = path.gains / std[:, None], 0 * power
     if model.noisy:
         whole, rest = (
             cholesky(jnp.eye(len(std)) + x / jnp.outer(std, std))
-            for x in (chance + epistemic, chance)
+            for x in (path.chance + path.epistemic, path.chance)
         )
         gains = product(invert_triangular(whole), gains)
         uncertainty = lax.stop_gradient(jnp.log(whole.diagonal() / rest.diagonal()).sum())
     sound = (jnp.abs(gains) < 1e15).all()
-    value, roundoff = water_fill(jnp.where(sound & ~failed, gains, 0), power)
-    return jnp.where(sound | failed, value, jnp.nan), roundoff, uncertainty, failed, pushes
+    value, roundoff = water_fill(jnp.where(sound & ~path.failed, gains, 0), power)
+    return jnp.where(sound | path.failed, value, jnp.nan), roundoff, uncertainty
 
 
 class Linearised(Quantity):
@@ -132,21 +156,19 @@ class Linearised(Quantity):
         return min(model.observed_size(state), self.horizon * model.actions[0].size) > MOST_TURNED
 
     def sizes(self) -> tuple[int, int]:
-        chunk = max(min(2**19 // self.entries, 2048), 1)
+        chunk = max(min(2**20 // self.entries, 8192), 1)
         return chunk // 32 * 32 or chunk, max(2**15 // self.entries, 1)
 
     def solve(
         self, problem: tuple, plan: None, tol: Array, warm_start: None
     ) -> tuple[Result, None]:
         model, state, _ = problem
-        value, roundoff, uncertainty, failed, pushes = _capacity(
-            model, state, self.power, self.horizon
-        )
-        # A start that is a few roundings away shows how far the dynamics amplify them.
-        fixed = lax.stop_gradient((model, tree.nudged(state, rounding.NUDGE), self.power))
-        steps, exact = self.horizon * model.hold, lax.stop_gradient(value)
-        moved = jnp.abs(_capacity(*fixed, self.horizon)[0] - exact)
-        roundoff = moved * max(1, steps**0.5 / 2) + roundoff * (2 + steps**0.5)
+        path, steps = _linearise(model, state, self.horizon), self.horizon * model.hold
+        value, roundoff, uncertainty = _capacity(model, path, self.power)
+        exact, failed = lax.stop_gradient(value), path.failed
+        roundoff *= 2 + steps**0.5
+        drift = _drift(*lax.stop_gradient((model, state, path.gains)), self.horizon)
+        roundoff += jnp.where(failed, 0, drift * min(path.gains.shape) / 2)
         found = solver.conclude(solver.Bounds(exact, exact, exact), tol, rounding=roundoff)
         # If the path fails, others beside it may not.
         beside = failed & ~model.has_failed(state) & found.converged
@@ -155,7 +177,7 @@ class Linearised(Quantity):
             value, found.error, status, uncertainty=uncertainty if model.learned else None
         )
         if not model.smooth:
-            flat = _lacks_slope(fixed[0], lax.stop_gradient(state), pushes) & ~failed
+            flat = _lacks_slope(*lax.stop_gradient((model, state, path.pushes))) & ~failed
             result = invalidate(result, flat & jnp.isfinite(value), Status.NO_SLOPE)
         valid = jnp.isfinite(state).all() & (self.power > 0) & jnp.all(model.sensor_std > 0)
         status = jnp.where(valid, Status.DIVERGED, Status.INVALID_INPUT)

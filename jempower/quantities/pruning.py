@@ -13,7 +13,7 @@ from jempower import checks
 from jempower.base import AnyArray, Model, PyTree, Status
 from jempower.channels.mixture import FARTHEST
 from jempower.numerics.angles import turns, wrap
-from jempower.numerics.xla import column_sums, stored
+from jempower.numerics.xla import near_argmax, stored
 from jempower.quantities import rounding, tree
 from jempower.quantities.tree import Node
 
@@ -50,7 +50,7 @@ def farthest_first(
     xp: Any = np if on_host else jnp
 
     def pick(nearest: AnyArray, _: None) -> tuple[AnyArray, AnyArray]:
-        index = xp.argmax(nearest)
+        index = np.argmax(nearest) if on_host else near_argmax(nearest)
         return xp.minimum(nearest, squares_from(index)), index
 
     picked: AnyArray
@@ -107,8 +107,9 @@ def _select(model: Model, nodes: Node, ahead: Node, budget: int) -> tuple[Array,
 
     def squares_from(index: Array) -> Array:
         offsets = x - x[:, index, None]
-        angles = any(model.periods or ()) or any(model.observed_periods)
-        return column_sums((wrap(offsets, periods[:, None]) if angles else offsets) ** 2)
+        if any(model.periods or ()) or any(model.observed_periods):
+            offsets = wrap(offsets, periods[:, None])
+        return sum(offsets**2) if len(x) <= 32 else (offsets**2).sum(0)  # type: ignore[return-value]
 
     return farthest_first(squares_from, x.shape[1], budget)
 
@@ -160,7 +161,7 @@ def expand(
         siblings = rows - last
         spare = (last > 0) & (jnp.abs((seen - seen[siblings]) / model.sensor_std).max(1) < SAME)
         spare &= leaves.failed == leaves.failed[siblings]
-        dropped = jnp.argsort(jnp.zeros(len(rows), bool).at[kept[-1]].set(True))
+        dropped = jnp.nonzero(jnp.ones(len(rows), bool).at[kept[-1]].set(False), size=len(rows))[0]
         dropped = dropped[np.maximum(rows - rows // count - 1, 0)]
         leaves = jax.tree.map(
             lambda x, y: jnp.where(spare, x.T, y.T).T, take(ahead, dropped), leaves

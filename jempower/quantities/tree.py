@@ -60,10 +60,13 @@ def place_values(actions: int, horizon: int) -> np.ndarray:
     return actions ** np.arange(horizon - 1, -1, -1, dtype=np.int32)
 
 
+@functools.lru_cache(maxsize=4)
 def sequences(actions: int, horizon: int) -> np.ndarray:
     """[sequence, step]: the action indices of each leaf, in the order that `expand` gives."""
     places = place_values(actions, horizon)
-    return np.arange(actions**horizon, dtype=np.int32)[:, None] // places % actions
+    table = np.arange(actions**horizon, dtype=np.int32)[:, None] // places % actions
+    table.flags.writeable = False
+    return table
 
 
 def size_of(state: PyTree) -> int:

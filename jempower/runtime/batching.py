@@ -131,6 +131,7 @@ class Batch(NamedTuple):
 
     arrays: Any  # a pytree, with the same number of places for each device
     places: np.ndarray  # of the members
+    each: int  # places on a device
     mesh: Mesh | None
 
     @classmethod
@@ -143,7 +144,7 @@ class Batch(NamedTuple):
         sources = np.full(each * len(found), count - 1)
         sources[places] = np.arange(count)
         mesh = Mesh(np.array(found), "batch", (AxisType.Auto,)) if len(found) > 1 else None
-        return cls(jax.tree.map(lambda x: x[sources], members), places, mesh)
+        return cls(jax.tree.map(lambda x: x[sources], members), places, each, mesh)
 
     def call(
         self,
@@ -153,7 +154,7 @@ class Batch(NamedTuple):
         *settings: Any,
         lanes: int = 1,
         start: Callable | None = None,
-        one_core: bool = True,
+        **options: bool,
     ) -> tuple[kernels.Call, np.ndarray]:
         """The kernel that runs these members, and where each one's result will lie.
 
@@ -161,8 +162,7 @@ class Batch(NamedTuple):
         `start(shared, member, *settings)` gives its cold start. If all members are run, each result
         lies in its member's place.
         """
-        hands = 1 if self.mesh is None else self.mesh.size
-        each = len(jax.tree.leaves(self.arrays)[0]) // hands
+        hands, each = 1 if self.mesh is None else self.mesh.size, self.each
         owners, local = np.divmod(self.places[members], each)
         order, slots = np.zeros((hands, each), np.int32), np.empty_like(local)
         counts = np.bincount(owners, minlength=hands).astype(np.int32)
@@ -176,9 +176,7 @@ class Batch(NamedTuple):
         static = {"function": function, "start": start, "settings": settings, "mesh": self.mesh}
         arguments = shared, self.arrays, order.ravel(), counts
         lanes = max(min(lanes, each), 1)
-        return kernels.Call(
-            _on_members, *arguments, one_core=one_core, lanes=lanes, **static
-        ), slots
+        return kernels.Call(_on_members, *arguments, lanes=lanes, **static, **options), slots
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         """As for `call`. Gives the members' results as NumPy arrays."""

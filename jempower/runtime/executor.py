@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -26,12 +26,13 @@ from jempower.numerics import envelope, float64
 from jempower.numerics.programs import Facts
 from jempower.runtime import batching, devices, kernels, workers
 
-MAX_ROUNDS = 8
+MAX_ROUNDS = 10
+REMEDIES = (Status.PLAN_TOO_SMALL, "fallback"), (Status.PRECISION_LIMIT, "wide")
 # A job's plans are chosen for this many of its states.
 PILOT = 64
-# Above this many numbers a kernel spreads over all cores by itself, and threads take turns at it,
-# so that its memory is needed once.
-LARGE_ENTRIES = 2**24
+# Above so many numbers, in a small job and in a large one, a kernel spreads over all cores by itself.
+# Threads take turns at it, so that its memory is needed once.
+SMALL_ENTRIES, LARGE_ENTRIES = 2**19, 2**24
 _large_kernel = threading.Lock()
 
 
@@ -67,13 +68,25 @@ class Planned(Quantity):
 
     @abc.abstractmethod
     def choose(
-        self, problems: batching.Batch, members: np.ndarray, tol: float, menu: tuple, round_: int
+        self,
+        problems: batching.Batch,
+        members: np.ndarray,
+        tol: float,
+        menu: tuple | None,
+        round_: int,
     ) -> tuple[list[Any], np.ndarray]:
-        """Plans, and for each member the number of one, or -1. Later rounds ask for finer ones."""
+        """Plans, and for each member the number of one, or -1. Later rounds ask for finer ones.
+
+        Without a menu, these members are the whole job.
+        """
 
     @abc.abstractmethod
     def entries(self, problem: PyTree, plan: Any) -> int:
         """The numbers in the largest array of `solve`."""
+
+    def suits_quick_compiling(self, problem: PyTree, plan: Any) -> bool:
+        """Whether `solve` is as fast when it is compiled quickly."""
+        return False
 
     def condense(self, problem: PyTree, weights: np.ndarray) -> np.ndarray:
         """A concrete state's weights, gathered on one row for each distinct outcome."""
@@ -218,6 +231,8 @@ class Executor:
         chunk: The most states in a batch.
     """
 
+    _last: ClassVar[tuple[tuple, "Executor"] | None] = None
+
     def __init__(
         self, quantity: Quantity, model: Any, state: PyTree, tol: Any = None, key: Any = 0
     ) -> None:
@@ -229,6 +244,7 @@ class Executor:
         self.method = method
         self.tol, self.key = checks.tolerance(tol, method.default_tol), checks.key_data(key)
         self._menu: tuple | None = None
+        self._is_small = True
         self._others: dict[str, Executor | None] = {}
         self._lock = threading.Lock()
         # A TPU has no native float64.
@@ -243,6 +259,26 @@ class Executor:
         if devices.in_lockstep() and not isinstance(method, OnHost):
             self._each = self._lanes = self._each * 8
         self.chunk = self._each * len(devices.devices())
+
+    @classmethod
+    def reused(
+        cls, quantity: Quantity, model: Any, state: PyTree, tol: Any, key: Any
+    ) -> "Executor":
+        """The last one, if it was for the same call. Making one takes longer than a small state."""
+        leaves, structure = jax.tree.flatten((quantity, state))
+        if checks.under_trace() or checks.is_traced(leaves, tol, key) or not isinstance(key, int):
+            return cls(quantity, model, state, tol, key)
+        settings = [np.asarray(x).tobytes() for x in jax.tree.leaves((quantity, tol))]
+        call = structure, settings, [(np.shape(x), getattr(x, "dtype", None)) for x in leaves], key
+        call += (
+            jax.enable_x64.value,
+            devices.devices(),
+            [*map(id, [model, *jax.tree.leaves(model)])],
+        )
+        if (last := cls._last) is None or last[0] != call:
+            last = call, cls(quantity, model, state, tol, key)
+            cls._last = None if isinstance(last[1].method, OnHost) else last  # A table may be huge.
+        return last[1]
 
     @property
     def threads(self) -> int:
@@ -294,7 +330,8 @@ class Executor:
 
     def plan_for(self, total: int, states_at: Callable[[np.ndarray], tuple[PyTree, dict]]) -> None:
         """Choose and compile the plans of a job. They depend on its states, and on no clock."""
-        if isinstance(self.method, Planned) and total > min(self.grain, self.chunk):
+        self._is_small = total <= min(self.grain, self.chunk)
+        if isinstance(self.method, Planned) and not self._is_small:
             count = min(PILOT, total, self.chunk)
             numbers = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
             members = self._members(*states_at(numbers), numbers)
@@ -322,7 +359,7 @@ class Executor:
             if condensed and isinstance(method, Planned) and result.distribution is not None:
                 problem = jax.tree.map(lambda x: np.asarray(x)[0], batch.arrays)
                 result.distribution[0] = method.condense(problem, result.distribution[0])
-        for status, remedy in (Status.PLAN_TOO_SMALL, "fallback"), (Status.PRECISION_LIMIT, "wide"):
+        for status, remedy in REMEDIES if result.status.any() else ():
             missed = np.flatnonzero(result.status == status)
             if len(missed) and (other := self._other(remedy)):
                 for part in np.split(missed, range(other.chunk, len(missed), other.chunk)):
@@ -357,6 +394,7 @@ class Executor:
         everyone = np.arange(len(batch.places))
         # A learned model's large products are faster in libraries than inline.
         options = {"lanes": self._lanes, "one_core": not getattr(self.model, "learned", False)}
+        options["quickly"] = self._is_small or not getattr(self.model, "noisy", False)
         call = batch.call(_prepare_member, self._shared, everyone, **options)[0]
         if not call.kernel.is_compiled and batch.mesh is None and devices.cores() >= 4:
             # The usual plan is compiled meanwhile.
@@ -369,7 +407,7 @@ class Executor:
 
     def _call_prepared(self, problems: batching.Batch, members: np.ndarray, plan: Any) -> tuple:
         assert isinstance(self.method, Planned)
-        entries = self.method.entries(_flat(problems.arrays), plan)
+        entries = self.method.entries(problems.arrays, plan)
         return problems.call(
             _solve_prepared,
             self.tol,
@@ -379,7 +417,8 @@ class Executor:
             self.method.cold_start,
             lanes=devices.room() // entries if devices.in_lockstep() else 1,
             start=_start_prepared,
-            one_core=entries <= LARGE_ENTRIES,
+            one_core=entries <= (SMALL_ENTRIES if self._is_small else LARGE_ENTRIES),
+            quickly=self._is_small or self.method.suits_quick_compiling(problems.arrays, plan),
         )
 
     def _walk(self, batch: batching.Batch, weights: bool) -> Result:
@@ -388,22 +427,24 @@ class Executor:
         blanks = np.full((2, count), np.nan, checks.working_dtype())
         result = Result(*blanks, np.full(count, Status.TOO_LARGE, np.int8))  # until it is solved
         pending, tried = np.arange(count), collections.defaultdict(lambda: np.zeros(count, bool))
-        if not isinstance(method, Planned):
+        if not isinstance(method, Planned) and self._menu is None:
             problem = kernels.Call(_prepare, self._shared, _flat(batch.arrays)).shapes()
-            menu = method.plans(problem, tol)
-        elif (menu := self._menu) is None:
-            menu = method.menu(batch, tol, count)
+            self._menu = method.plans(problem, tol)
+        menu: Any = self._menu
         for round_ in range(MAX_ROUNDS if isinstance(method, Planned) else len(menu)):
-            plans, chosen = list(menu[round_:][:1]), 0 * pending
             if isinstance(method, Planned):
                 plans, chosen = method.choose(batch, pending, tol, menu, round_)
+            else:
+                plans, chosen = [menu[round_]], 0 * pending
             for number, plan in enumerate(plans):
                 if len(members := pending[(chosen == number) & ~tried[plan][pending]]):
                     tried[plan][members] = True
                     found = self._solve(batch, members, plan, weights)
-                    better = ~(result.error[members] < np.nan_to_num(found.error, nan=np.inf))
-                    found = jax.tree.map(lambda x, rows=better: x[rows], found) if round_ else found
-                    result = _put(result, members[better], found)
+                    result = (
+                        found
+                        if len(members) == count and not round_
+                        else _put(result, members, found)
+                    )
             if not len(pending := pending[result.status[pending] == Status.PLAN_TOO_SMALL]):
                 break
         return result
@@ -415,6 +456,7 @@ class Executor:
             call, slots = self._call_prepared(batch, members, plan)
         else:
             options: dict[str, Any] = {"lanes": self._lanes, "start": _start_member}
+            options["quickly"] = self._is_small
             call, slots = batch.call(_solve_member, self._shared, members, plan, **options)
         with contextlib.nullcontext() if call.one_core else _large_kernel:
             found = call.run()
@@ -425,7 +467,11 @@ class Executor:
 
 
 def _put(whole: Result, members: np.ndarray, part: Result) -> Result:
-    """`whole` with these members' results."""
+    """`whole` with these members' results, where those are no worse."""
+    worse = (part.status == Status.PLAN_TOO_SMALL) & (
+        whole.error[members] < np.nan_to_num(part.error, nan=np.inf)
+    )
+    members, part = members[~worse], jax.tree.map(lambda x: x[~worse], part)
     fields = dict(vars(whole))
     for name, new in vars(part).items():
         if new is not None:

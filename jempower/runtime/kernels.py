@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jempower import checks
 from jempower.numerics import xla
@@ -65,22 +64,29 @@ class Call:
     Args:
         arguments: Pytrees of arrays.
         one_core: Whether it is small enough that a CPU should keep it to one core.
+        quickly: Whether to compile it quickly, at some cost in speed.
         **static: Hashable settings.
     """
 
     def __init__(
-        self, function: Callable, /, *arguments: Any, one_core: bool = True, **static: Any
+        self,
+        function: Callable,
+        /,
+        *arguments: Any,
+        one_core: bool = True,
+        quickly: bool = True,
+        **static: Any,
     ) -> None:
         leaves, structure = jax.tree.flatten(arguments)
-        self.leaves, self.one_core = checks.in_working_precision(leaves), one_core
+        self.leaves, self.one_core = list(map(checks.narrowed, leaves)), one_core
         # Only the outermost function may have options.
         tuned = devices.platform() == "cpu" and not checks.under_trace()
-        types = tuple((np.shape(x), getattr(x, "dtype", type(x))) for x in self.leaves)
-        key = function, structure, types, *static.items(), tuned, one_core
+        types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in self.leaves)
+        key = function, structure, types, *static.items(), tuned, one_core, quickly
         key += jax.enable_x64.value, xla.INLINING.get(), devices.in_lockstep()
         with _lock:
             if (kernel := _cache.pop(key, None)) is None:
-                options = xla.cpu_options(one_core) if tuned else None
+                options = xla.cpu_options(one_core, quickly) if tuned else None
                 kernel = Kernel(function, structure, static, options)
             _cache[key] = self.kernel = kernel
             if len(_cache) > MOST_KERNELS:
