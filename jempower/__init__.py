@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from jempower.maps.information import mutual_information as mutual_information
     from jempower.maps.result import EmpowermentMap as EmpowermentMap
     from jempower.maps.run import empowerment_map as empowerment_map
+    from jempower.models.environment import Environment as Environment
     from jempower.models.simulator import Simulator as Simulator
     from jempower.models.tabular import TabularMDP as TabularMDP
     from jempower.quantities.empowerment import empowerment as empowerment
@@ -39,6 +40,7 @@ _SUBPACKAGES = ("control", "exploration", "gp", "plot", "quantities", "systems")
 _HOMES = {
     "AccuracyWarning": "base",
     "EmpowermentMap": "maps.result",
+    "Environment": "models.environment",
     "Grid": "maps.grid",
     "Model": "base",
     "Quantity": "base",

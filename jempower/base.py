@@ -33,6 +33,7 @@ class Status(enum.IntEnum):
     LOWER_BOUND = 7
     BUDGET_LIMIT = 8
     NO_SLOPE = 9
+    SAMPLE_LIMIT = 10
 
     @property
     def message(self) -> str:
@@ -67,6 +68,10 @@ _MESSAGES = {
     Status.BUDGET_LIMIT: (
         "outcomes far from all that were kept had to be dropped; raise budget, or raise the noise"
     ),
+    Status.SAMPLE_LIMIT: (
+        "the outcomes are too many for sampling to reach tol; give a sensor that keeps only what "
+        "matters, raise sensor_std, or loosen tol"
+    ),
     Status.NO_SLOPE: (
         "an action moves the state, but has no slope where power= linearises it; leave power= out "
         "to use the listed actions, or make the step smooth in the action"
@@ -75,7 +80,7 @@ _MESSAGES = {
 
 
 # The statuses from the least grave to the gravest.
-GRAVITY = np.array([0, 7, 8, 1, 2, 3, 4, 9, 5, 6], np.int8)
+GRAVITY = np.array([0, 7, 8, 1, 2, 3, 10, 4, 9, 5, 6], np.int8)
 RANKS = np.argsort(GRAVITY).astype(np.int8)
 
 
@@ -143,16 +148,26 @@ def invalidate(result: Result, where: ArrayLike, status: ArrayLike) -> Result:
     )
 
 
+def widened(array: np.ndarray, width: int, name: str) -> np.ndarray:
+    """A batch's distributions padded with weights of 0, or its sequences with repeats."""
+    padding = [(0, (width - array.shape[1]) * (k == 1)) for k in range(array.ndim)]
+    return np.pad(array, padding, "edge" if name == "sequences" else "constant")  # type: ignore[call-overload]
+
+
 def join(parts: list[Result]) -> Result:
     """Results for consecutive states as one. Shorter lists of sequences get weights of 0."""
     if parts[0].distribution is not None:
         most = max(part.distribution.shape[1] for part in parts)
 
         def widen(part: Result) -> Result:
-            padding = (0, 0), (0, most - part.distribution.shape[1])
-            weights, sequences = np.pad(part.distribution, padding), part.sequences
-            sequences = None if sequences is None else np.pad(sequences, (*padding, (0, 0)), "edge")
-            return dataclasses.replace(part, distribution=weights, sequences=sequences)
+            arrays = {
+                key: x
+                for key in ("distribution", "sequences")
+                if (x := vars(part)[key]) is not None
+            }
+            return dataclasses.replace(
+                part, **{key: widened(x, most, key) for key, x in arrays.items()}
+            )
 
         parts = list(map(widen, parts))
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
@@ -267,7 +282,7 @@ _OPTIONAL: dict[str, Any] = {
     "tabular": False,
 }
 _OPTIONAL |= dict.fromkeys(["dims", "layout", "names", "periods", "process_std", "region"])
-_OPTIONAL |= dict.fromkeys(["sensor_std", "states", "units"])
+_OPTIONAL |= dict.fromkeys(["sensor", "sensor_std", "default_states", "units"])
 
 
 class Quantity(eqx.Module):
@@ -325,6 +340,14 @@ class Quantity(eqx.Module):
     def fallback(self) -> "Quantity | None":
         """Another method, for the states for which every plan was too small."""
         return None
+
+    def defers(self, problem: PyTree, tol: Any) -> AnyArray:
+        """Whether a problem, or each of a batch, should go to the fallback at once."""
+        return False
+
+    def lacks_gradient(self, problem: PyTree, tol: Any) -> AnyArray:
+        """Whether the value may have a slope that differentiating its samples would miss."""
+        return False
 
     def sizes(self) -> tuple[int, int]:
         """The states in a chunk, and those of them that a CPU should prepare in lockstep."""

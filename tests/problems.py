@@ -1,5 +1,6 @@
 """Seeded random Gaussian channels and tables, hard in different ways."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -72,3 +73,89 @@ def random_transitions(model, count, reach, seed=0):
     states = rng.uniform(-1, 1, (count, len(reach))) * reach
     actions = model.actions[rng.integers(model.num_actions, size=count)]
     return states, actions, np.array(jax.jit(jax.vmap(model.step))(states, actions), float)
+
+
+def _table_step(key, state, action, sums):
+    import jax
+
+    return (jax.random.uniform(key) >= sums[state, action, :-1]).sum()
+
+
+@functools.cache
+def _table_world():
+    import jempower as jem
+
+    return jem.Environment(_table_step, 3)
+
+
+def table_as_environment(seed):
+    """A random world of 12 states, a horizon, and the exact empowerment of state 0."""
+    rng = np.random.default_rng(seed)
+    table = rng.dirichlet(np.full(12, 10 ** rng.uniform(-1.5, 0.5)), (12, 3))
+    # Often the actions hardly matter, or are nearly tied, where sampling is the most biased.
+    share = rng.choice([0, 0, 0.5, 0.9, 0.99])
+    table = (1 - share) * table + share * table[:, :1]
+    horizon = 1 + seed % 3
+    exact = reference.capacity(reference.sequence_channel(table, 0, horizon), 1e-7)[0]
+    return _table_world().replace(params=table.cumsum(2)), horizon, exact
+
+
+def _line_mean(x, u, p, xp=np):
+    return p[0] * x + p[1] * xp.sin(3 * x) + p[2] * u
+
+
+def _line_step(x, u, p):
+    import jax.numpy as jnp
+
+    return _line_mean(x, u, p, jnp)
+
+
+def _off_the_line(x):
+    return abs(x[0]) > 1
+
+
+def noisy_line(seed):
+    """A random 1-D system, bent or not and walled or not, a state, a horizon and the answer."""
+    import jempower as jem
+
+    rng = np.random.default_rng(seed)
+    walled, horizon = seed % 2, 1 + seed // 2 % 3
+    p = np.array(
+        [rng.uniform(0.5, 1.1), 0.4 * rng.normal() * rng.random() ** 3, 0.3 * rng.random()]
+    )
+    process, sensor, start = (
+        10 ** rng.uniform(-1.4, -0.6),
+        10 ** rng.uniform(-1.7, -0.5),
+        rng.uniform(-1, 1),
+    )
+    rows = reference.noisy_line_channel(
+        lambda x, u: _line_mean(x, u, p),
+        lambda x, u: process,
+        (-1, 1) if walled else (-9, 9),
+        [-1, 0, 1],
+        start,
+        horizon,
+        sensor,
+        5.0,
+    )
+    options = {"process_std": process, "params": p, "terminal": _off_the_line if walled else None}
+    model = jem.Simulator(_line_step, [-1.0, 0.0, 1.0], sensor_std=sensor, **options)
+    return model, [start], horizon, reference.capacity(rows + 1e-30, 1e-6)[0]
+
+
+def four_rooms(**changes):
+    """gymnax's world, its parameters, all its states, and its exact table with the goal absorbing."""
+    import gymnax
+    import jax
+
+    env, params = gymnax.make("FourRooms-misc")
+    params, cells = params.replace(**changes), np.asarray(env.coords).tolist()
+    start = env.reset(jax.random.key(0), params)[1]
+    table, slip = np.zeros((len(cells), 4, len(cells))), params.fail_prob * 4 / 3
+    for k, cell in enumerate(cells):
+        for action, move in enumerate(np.asarray(env.directions)):
+            after = (cell + move).tolist()
+            stays = after not in cells or cell == start.goal.tolist()
+            table[k, action, k if stays else cells.index(after)] = 1
+    table = (1 - slip) * table + slip * table.mean(1, keepdims=True)
+    return env, params, jax.vmap(lambda cell: start.replace(pos=cell))(env.coords), table

@@ -6,7 +6,7 @@ Capacities come from a barrier method with Newton steps, not from Blahut-Arimoto
 import itertools
 
 import numpy as np
-from scipy.special import ndtri, xlogy
+from scipy.special import ndtr, ndtri, xlogy
 from scipy.stats import qmc
 
 
@@ -109,3 +109,25 @@ def information(channel, weights):
     return -xlogy(weights @ channel, weights @ channel).sum() + weights @ xlogy(
         channel, channel
     ).sum(1)
+
+
+def noisy_line_channel(mean, noise, fails, actions, start, horizon, sensor_std, reach=4.0):
+    """A row for every sequence of a noisy 1-D system, by its densities on a fine grid.
+
+    `mean(x, u)` and `noise(x, u)` give the next state's Gaussian, and `fails` is (low, high). The
+    first column is failure.
+    """
+    edges = np.linspace(max(fails[0], -reach), min(fails[1], reach), 1201)
+    x = (edges[1:] + edges[:-1]) / 2
+
+    def spread(points, u):
+        below = ndtr((edges - mean(points, u)[:, None]) / (noise(points, u) + 0 * points)[:, None])
+        return np.diff(below)
+
+    rows = np.vstack([spread(np.array([start], float), u) for u in actions])
+    steps = [spread(x, u) for u in actions] if horizon > 1 else []
+    for _ in range(horizon - 1):
+        rows = np.stack([rows @ step for step in steps], 1).reshape(-1, len(x))
+    seen = np.arange(x[0] - 6 * sensor_std, x[-1] + 6 * sensor_std, sensor_std / 2)
+    blur = np.exp(-0.5 * ((seen - x[:, None]) / sensor_std) ** 2)
+    return np.column_stack([np.maximum(1 - rows.sum(1), 0), rows @ (blur / blur.sum(1)[:, None])])

@@ -6,6 +6,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS = {"mujoco.md": ["mujoco.mjx"], "environments.md": ["gymnax", "minigrid", "pgx", "xminigrid"]}
 
 
 def examples(page):
@@ -14,8 +15,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run_and_converge(page, tmp_path, monkeypatch):
-    if page.name == "mujoco.md":
-        pytest.importorskip("mujoco.mjx")
+    for package in NEEDS.get(page.name, ()):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     namespace = {}
     exec("\n".join(examples(page)), namespace)

@@ -16,7 +16,7 @@ from scipy import sparse, special
 
 import jempower as jem
 from jempower import exploration
-from jempower.exploration import estimates
+from jempower.models import estimates
 from jempower.systems.pendulum import swing_up_cost
 
 CHAIN = jem.systems.chain(10)

@@ -33,7 +33,7 @@ def spacing(tol: np.ndarray) -> np.ndarray:
     return np.minimum((-np.log(np.minimum(tol, 0.1) / 3.5) / 9.2) ** -1.5, 1.9)
 
 
-def _alias_error(step: Array) -> Array:
+def alias_error(step: Array) -> Array:
     """The worst error of one axis with points this far apart, measured likewise.
 
     The integrand's poles give the form exp(-c step^(-2/3)).
@@ -119,7 +119,7 @@ class Lattice(NamedTuple):
         # the diagonals.
         waves = [*np.eye(dims), *(2 * np.eye(dims))]
         waves += [a + b for a, b in itertools.combinations(np.eye(dims), 2)]
-        errors = _alias_error(lax.rsqrt((np.array(waves) ** 2 / steps**2).sum(1)))
+        errors = alias_error(lax.rsqrt((np.array(waves) ** 2 / steps**2).sum(1)))
         shares = np.repeat([[0, 1, 0.5], [0.07, 0, 0]], [dims, dims, len(waves) - 2 * dims], axis=1)
         blind, likely = (shares * errors).sum(1)
         lattice = cls(mixture, shape, steps, cover.error + mixture.image_error() + blind, likely)

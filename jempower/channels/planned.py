@@ -45,7 +45,12 @@ def _needs(batch: batching.Batch, members: np.ndarray, tol: float, round_: int) 
         for x in (problem.distinct, problem.halves, problem.turns, problem.radius)
     )
     # No plan gets under the rounding, so none is chosen for less.
-    aim = max(tol, 20 * np.finfo(mixture.means.dtype).eps) / TIGHTENING**round_
+    aim = (
+        max(
+            tol / (1 if problem.context.bias is None else 2), 20 * np.finfo(mixture.means.dtype).eps
+        )
+        / TIGHTENING**round_
+    )
     lengths = Cover.of(halves, turns, tol, np).lengths
     return Needs(mixture, aim, distinct, lengths, radius, np.full(len(members), mixture.rows))  # type: ignore[arg-type]
 
@@ -152,6 +157,19 @@ class GaussianChannel(Planned):
                     chosen[rest[numbers == number]] = len(found)
                     found.append(plan)
         return found, chosen
+
+    def defers(self, problem: Problem, tol: Any) -> Any:
+        bias = problem.context.bias
+        return (
+            False
+            if bias is None
+            else (bias if checks.is_traced(bias) else np.asarray(bias)) > tol / 2
+        )
+
+    def carried_over(self, batch: batching.Batch, result: Result) -> Result:
+        if (uncertainty := batch.arrays.context.uncertainty) is None:
+            return result
+        return dataclasses.replace(result, uncertainty=np.asarray(uncertainty)[batch.places])
 
     def condense(self, problem: Problem, weights: np.ndarray) -> np.ndarray:
         mixture, count = problem.mixture, len(weights)

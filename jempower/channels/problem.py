@@ -54,6 +54,7 @@ class Context(NamedTuple):
     met: AnyArray = 0  # the status if tol is met
     uncertainty: AnyArray = None
     sequences: AnyArray = None
+    bias: AnyArray = None  # in nats, from taking the outcomes to be Gaussian
 
 
 def resolution(dtype: Any) -> float:
@@ -201,6 +202,10 @@ def _search(
     return Bounds(found[0], found[1], weights), found[2], warm
 
 
+def _bias(problem: Problem) -> AnyArray:
+    return 0 if problem.context.bias is None else jnp.minimum(problem.context.bias, 20)
+
+
 def solve(
     problem: Problem, plan: Plan, tol: Array, warm: WarmStart | None
 ) -> tuple[Result, WarmStart | None]:
@@ -211,7 +216,7 @@ def solve(
         policy = jnp.where(policy.any(), policy / policy.sum(), mixture.active)
     cover = Cover.of(problem.halves, problem.turns, tol)
     integrator, even, overlap = _integrator(mixture, cover, plan, policy)
-    channel, room = integrator.channel(), tol - SENSITIVITY * mixture.roundoff
+    channel, room = integrator.channel(), tol - SENSITIVITY * mixture.roundoff - _bias(problem)
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     if policy is not None:
         divergences = jnp.where(mixture.active, channel.divergences(policy), 0)
@@ -243,7 +248,7 @@ def _conclude(
     result = solver.conclude(
         Bounds(lower, upper, bounds.distribution),
         tol,
-        integration=jnp.minimum(integration, most),
+        integration=jnp.minimum(integration, most) + _bias(problem),
         rounding=rounding,
     )
     value, alive = result.value, problem.distinct > 0

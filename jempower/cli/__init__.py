@@ -19,7 +19,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 ModelName = Annotated[
     str,
     Argument(
-        help="pendulum, acrobot, cartpole, taxi, box, chain, MODEL.nc, MAZE.txt, MAZE.map, "
+        help="pendulum, acrobot, cartpole, bicycle, taxi, box, chain, MODEL.nc, MAZE.txt, MAZE.map, "
         "gym:ID or FILE.py:NAME."
     ),
 ]

@@ -2,14 +2,18 @@
 
 import contextlib
 import math
+import textwrap
 import time
 from typing import Any
 
-from jempower import control, plot, storage
+import jax
+
+from jempower import checks, control, plot, storage
 from jempower.base import Model
 from jempower.cli import models, options, output
 from jempower.cli.options import Request
 from jempower.control.episodes import FORMAT
+from jempower.numerics.hashing import named_arrays
 from jempower.plot.episodes import curves
 from jempower.systems.acrobot import SWING_UP
 
@@ -18,6 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "pendulum": {"start": "pi,0", "steps": 50},
     "acrobot": {"start": "0,0,0,0", "steps": 1500, "horizon": 4},
     "cartpole": {"start": "0,pi,0,0", "steps": 400, "horizon": 40, "power": 1.0},
+    "bicycle": {"start": "0.05,0,0,0", "steps": 1000},
     "taxi": {"start": "252"},
 }
 
@@ -34,7 +39,7 @@ def _agent(model: Model, request: Request) -> control.Agent:
 def _picture(episode: control.Episode) -> Any:
     from matplotlib import pyplot
 
-    if episode.states.ndim == 1 or episode.states.shape[1] < 2:
+    if episode.world.state_ndim != 1 or episode.states.shape[1] < 2:
         return episode.plot()
     dims = episode.states.shape[1]
     rows = len(curves(episode)) + 2
@@ -54,6 +59,11 @@ def _picture(episode: control.Episode) -> Any:
 def _describe(model: Model, state: Any) -> str:
     if model.tabular:
         return f"state {state}"
+    if model.state_ndim is None:
+        parts = (
+            f"{name} {checks.one_line(x):.40}".strip() for name, x in named_arrays(state).items()
+        )
+        return textwrap.shorten(", ".join(parts), 200)
     names = model.names or (f"x{k}" for k in range(len(state)))
     return ", ".join(f"{name} {x:.3g}" for name, x in zip(names, state, strict=True))
 
@@ -87,6 +97,7 @@ def run(request: Request) -> None:
             output.save_animation(plot.animation(episode), files[2], FORMAT)
     first, last = (f"{x:.4f}" if math.isfinite(x) else "no value" for x in episode.scores[[0, -1]])
     print(f"{model.name}: {steps:,} steps, {seconds:.1f} s")
-    print(f"from {_describe(model, episode.states[0])} to {_describe(model, episode.states[-1])}")
+    ends = (_describe(model, jax.tree.map(lambda x, k=k: x[k], episode.states)) for k in (0, -1))
+    print("from {} to {}".format(*ends))
     print(f"empowerment: {first} after the first step, {last} after the last, in nats")
     print(f"wrote {' and '.join(map(str, paths))}")

@@ -26,8 +26,12 @@ def _configure(model: Model, request: Request) -> tuple[Model, Grid | None]:
             raise ValueError("--panel does not apply: this model has no panels to choose from")
         layout.panel_index(panel)
     model = models.configure(model, request)
-    if model.tabular:
+    if model.tabular or (model.default_states is not None and not (request.grid or request.axis)):
         return model, None
+    if model.state_ndim is None and not (model.dims or request.axis):
+        raise ValueError(
+            "give the model the states to map, as states=, or give --axis for a vector"
+        )
     return model, options.grid(model, request.grid, request.axis or [])
 
 

@@ -18,6 +18,7 @@ from jempower.models.tabular import TabularMDP
 BUILT_IN: dict[str, Callable[..., Model]] = {
     "pendulum": systems.pendulum,
     "acrobot": systems.acrobot,
+    "bicycle": systems.bicycle,
     "cartpole": systems.cartpole,
     "chain": systems.chain,
     "taxi": systems.taxi,

@@ -5,6 +5,8 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
+import jax
+
 from jempower.maps.grid import Grid
 from jempower.models.simulator import Simulator
 
@@ -55,12 +57,19 @@ def names(text: str) -> list[str]:
 
 
 def state(model: Any, text: str | None) -> Any:
-    """--start as a simulator's vector or a table's number."""
+    """--start as a simulator's vector, or as the number of one of a model's states."""
     if text is None:
         raise ValueError("give the state to start from, such as --start 0,0")
     numbers = [number(part, "--start") for part in text.split(",")]
     if not model.state_ndim and len(numbers) > 1:
         raise ValueError(f"--start must be the number of one state, got {text}")
+    if model.state_ndim is None and model.default_states is not None:
+        count = len(jax.tree.leaves(model.default_states)[0])
+        if numbers[0] not in range(count):
+            raise ValueError(
+                f"--start must number one of the model's {count} states, from 0; got {text}"
+            )
+        return jax.tree.map(lambda x: x[int(numbers[0])], model.default_states)
     return numbers if model.state_ndim else numbers[0]
 
 

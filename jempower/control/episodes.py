@@ -1,5 +1,6 @@
 """Whole episodes, compiled, and their files."""
 
+import functools
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from jempower import __version__, checks, plot, storage
 from jempower.base import AnyArray, Model, PyTree, Status
 from jempower.checks import as_key
 from jempower.control.agents import Agent
+from jempower.numerics.hashing import named_arrays
 from jempower.numerics.programs import Facts, is_key
 from jempower.quantities.empowerment import require_model
 from jempower.runtime import batching, devices, kernels
@@ -35,7 +37,8 @@ class Episode(eqx.Module):
     """What an agent did. Arrays have the start states' batch shape first.
 
     Attributes:
-        states: [..., step + 1], and for a simulator [..., step + 1, dim]. The start comes first.
+        states: [..., step + 1], and then the shape of a state or of each of its leaves. The start
+            comes first.
         actions: [..., step], or [..., step, control]: the values that were applied.
         scores: [..., step]: what the agent maximised, such as each next state's empowerment.
         errors: [..., step]: the numerical error of each score.
@@ -71,10 +74,15 @@ class Episode(eqx.Module):
         import xarray
 
         batch = tuple(f"batch_{k}" for k in range(self.scores.ndim - 1))
-        variables = {
+        variables: dict[str, Any] = {
             name: ((*batch, *dims)[: np.ndim(values)], np.asarray(values))
             for name, values, dims in [
-                ("states", self.states, ("time", "dim")),
+                *(
+                    (f"states.{name}", x, ("time", *(f"{name}_{k}" for k in range(32))))
+                    if name
+                    else ("states", x, ("time", "dim", *(f"dim_{k}" for k in range(1, 32))))
+                    for name, x in named_arrays(self.states).items()
+                ),
                 ("actions", self.actions, ("step", *(f"control_{k}" for k in range(8)))),
                 ("scores", self.scores, ("step",)),
                 ("errors", self.errors, ("step",)),
@@ -96,11 +104,12 @@ def move(world: Model, state: PyTree, action: Any, key: Array) -> tuple[Array, P
     """The key to keep, and the next state. After a failure it stays where it fell."""
     key, used = jax.random.split(key)
     after, failed = world.sample(state, action, used), world.has_failed(state)
-    if not world.can_fail:
-        return key, jax.tree.map(lambda old, new: new.astype(old.dtype), state, after)
-    return key, jax.tree.map(
-        lambda old, new: lax.select(failed, old, new.astype(old.dtype)), state, after
+    after = jax.tree.map(
+        lambda old, new: new if is_key(new) else new.astype(old.dtype), state, after
     )
+    return key, jax.tree.map(
+        functools.partial(lax.select, failed), state, after
+    ) if world.can_fail else after
 
 
 def _begin(agent: Agent, state: PyTree, key: Array, number: Array) -> tuple:

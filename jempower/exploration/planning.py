@@ -17,9 +17,10 @@ from jaxtyping import Array, Float
 
 from jempower import checks
 from jempower.control.agents import best
-from jempower.exploration import estimates, gains
+from jempower.exploration import gains
 from jempower.exploration.counts import Counts
 from jempower.exploration.tabular import NEVER, Memory, TabularExplorer, row_of, sizes
+from jempower.models import estimates
 from jempower.models.tabular import TabularMDP
 from jempower.numerics.xla import get, greatest, put, stored
 from jempower.quantities import tree

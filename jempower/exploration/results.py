@@ -8,7 +8,7 @@ import numpy as np
 
 from jempower import __version__, plot, storage
 from jempower.base import Model
-from jempower.exploration import estimates
+from jempower.models import estimates
 from jempower.models.tabular import TabularMDP
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Exploration:
         world, learned = self.world, self.learned[seed]
         if isinstance(world, TabularMDP):
             labels = {"sensor": world.sensor, "layout": world.layout, "name": world.name}
-            return estimates.table(learned, corrected, **labels)
+            return TabularMDP(estimates.table(learned, corrected), **labels)
         if learned is None:
             raise ValueError(f"the explorer {self.explorer} has no model of the simulator")
         return learned

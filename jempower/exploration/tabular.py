@@ -14,8 +14,9 @@ from jempower import checks
 from jempower.base import AnyArray
 from jempower.checks import as_key
 from jempower.control.agents import Agent, Decision, best
-from jempower.exploration import estimates, gains
+from jempower.exploration import gains
 from jempower.exploration.counts import Counts
+from jempower.models import estimates
 from jempower.models.tabular import TabularMDP
 from jempower.numerics.xla import get, greatest, put, stored
 from jempower.runtime.batching import only_if
@@ -116,7 +117,7 @@ class TabularExplorer(Explorer):
                 differences. The raw frequencies of few samples show empowerment that is not there.
             **options: As for `TabularMDP`, such as `layout`.
         """
-        return estimates.table(self.counts(memory), corrected, **options)
+        return TabularMDP(estimates.table(self.counts(memory), corrected), **options)
 
 
 @functools.partial(jax.jit, donate_argnames="memory")

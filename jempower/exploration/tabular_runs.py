@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.exploration import estimates
 from jempower.exploration.tabular import Memory, TabularExplorer, sizes
+from jempower.models import estimates
 from jempower.models.sparse import SparseRows
 from jempower.models.tabular import TabularMDP
 from jempower.numerics.xla import get, natively, stored

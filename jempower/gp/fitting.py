@@ -12,7 +12,8 @@ from jempower.gp.excitation import require_excitation
 from jempower.gp.model import LearnedModel, Recipe, learn
 from jempower.gp.transitions import Transitions
 from jempower.models.capture import Function
-from jempower.models.simulator import Simulator, as_periods
+from jempower.models.functional import as_periods
+from jempower.models.simulator import Simulator
 from jempower.shortfalls import warn_once
 
 

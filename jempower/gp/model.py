@@ -84,6 +84,8 @@ class LearnedModel(Simulator):
             step if isinstance(step, Function) else Function.built_in(step), actions, **options
         )
         self.log, self.report, self.recipe = log, report, recipe
+        if callable(self.process_std):
+            raise TypeError("a learned model's process_std must be numbers")
         if self.dynamics.own != self._dynamics:
             raise ValueError("a learned model's periods cannot be changed; fit it again")
         controls = self.params.hyper.lengths.shape[1] - len(self._dynamics.periods)
@@ -123,6 +125,10 @@ class LearnedModel(Simulator):
         """[dim, 2]: the low and high values at which each dimension is clipped, or infinity."""
         return self.posterior.limits.T
 
+    @property
+    def has_limits(self) -> bool:
+        return False
+
     def ready(self, state: Any) -> tuple[Self, Facts]:
         model, facts = Simulator.ready(self, state)
         object.__setattr__(model, "log", None)
@@ -132,8 +138,12 @@ class LearnedModel(Simulator):
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
         return self._dynamics.exact(self.params, mean, covariance, action)
 
-    def _branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
-        return self._dynamics.branch(self.params, mean, covariance, actions)
+    def branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """The means, the covariances, and the variances that the model's ignorance added."""
+        means, covariances, epistemic = self._dynamics.branch(
+            self.params, mean, covariance, actions
+        )
+        return means, covariances + self._noise(mean, covariance, actions[0])[0], epistemic
 
     @checks.standard_promotion()
     def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:

@@ -59,7 +59,9 @@ def narrow(
 
     def one(action: Array) -> tuple[Moments, Array]:
         kernel = gp.state_kernel(posterior, periods, mean) * action
-        moments = propagation.through(lambda x: change(x, action), mean, covariance, most_points=0)
+        moments = propagation.through(lambda x: change(x, action), mean, covariance, most_points=0)[
+            0
+        ]
         return moments, gp.latent_variance(posterior, gp.explained(posterior, kernel))
 
     return _add_latent(*jax.vmap(one)(actions))

@@ -56,7 +56,7 @@ class Job:
         if self.sweep and not hasattr(model, "for_sweep"):
             raise ValueError("a sweep is for simulators; for other models, make one map for each")
         solved = model.for_sweep(self.sweep) if self.sweep else model
-        states = model.states if states is None else states
+        states = model.default_states if states is None else states
         if states is None or isinstance(states, Grid):
             if model.state_ndim == 0:
                 raise TypeError(

@@ -187,7 +187,7 @@ class Function(eqx.Module):
     own: Any = eqx.field(static=True, default=None)
 
     @classmethod
-    def of(cls, function: Any, name: str, *, both_precisions: bool = True) -> "Function":
+    def of(cls, function: Any, name: str, both_precisions: bool = True) -> "Function":
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {function!r:.60}")
         if isinstance(function, cls):

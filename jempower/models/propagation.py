@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import plot
@@ -18,6 +19,8 @@ from jempower.numerics.linalg import cholesky, product
 from jempower.numerics.xla import dot
 
 MOST_ORDER, SHRINK = 31, 32
+# A boundary this many deviations away is crossed once in twenty thousand times.
+REACH = 3.9
 
 
 class Moments(NamedTuple):
@@ -60,6 +63,17 @@ class Prediction(eqx.Module):
 @functools.cache
 def _rule(dims: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     order = min(int(most ** (1 / max(dims, 1)) + 1e-9), MOST_ORDER)
+    if order < 3 and most:
+        from scipy.linalg import hadamard
+
+        # Far points on the axes meet walls, and corners show what two axes do together.
+        corners = hadamard(2 ** (dims - 1).bit_length())[:, :dims]
+        share, axes = min(dims / 36, 0.5), np.eye(dims)
+        points = np.vstack(
+            [axes * (dims / share / 4) ** 0.5, corners * (0.75 / (1 - share)) ** 0.5]
+        )
+        weights = np.repeat([share / dims, (1 - share) / len(corners)], [dims, len(corners)])
+        return np.vstack([points, -points]), np.tile(weights / 2, 2)
     if order < 3:
         return dims**0.5 * np.vstack([np.eye(dims), -np.eye(dims)]), np.full(2 * dims, 0.5 / dims)
     nodes, weights = np.polynomial.hermite_e.hermegauss(order)
@@ -71,7 +85,8 @@ def cubature(dims: int, most: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     """Points [point, dim] and positive weights for expectations over a standard normal.
 
     It is a Gauss-Hermite product with at most `most` points, if that allows three on each axis.
-    Otherwise it has two points on each axis, and is exact for cubics.
+    Otherwise it has two points on each axis and, unless `most` is 0, about as many corners. That
+    is exact for cubics.
     """
     points, weights = _rule(dims, most)
     return points.astype(dtype), weights.astype(dtype)
@@ -93,8 +108,10 @@ def through(
     most_points: int = 27,
     periods: Sequence[float | None] | None = None,
     unwraps: bool = False,
-) -> Moments:
+) -> tuple[Moments, Float[Array, " out"]]:
     """The moments of `function(x)` for a Gaussian x, by cubature. The covariance is never negative.
+
+    Also each output's variance that no linear function explains, and that makes it not Gaussian.
 
     Args:
         periods: Of the output.
@@ -114,7 +131,18 @@ def through(
         )
         moves = expected + wrap(moves - expected, turns(periods))
     moments = scatter(weights, offsets, moves)
-    return moments._replace(mean=values[0] + moments.mean)
+    centred = lax.stop_gradient(moves - moments.mean)
+    linear = product(jnp.asarray(points), dot((points * weights[:, None]).T, centred))
+    return moments._replace(mean=values[0] + moments.mean), dot(weights, (centred - linear) ** 2)
+
+
+def within_reach(mean: Float[Array, " dim"], covariance: Float[Array, "dim dim"]) -> Array:
+    """[point, dim]: states out to `REACH` deviations, toward each side of every dimension."""
+    sides = covariance / jnp.sqrt(covariance.diagonal() + 1e-30)[:, None]
+    rays = jnp.concatenate([sides, cholesky(covariance).T]) if len(mean) > 1 else sides
+    return (mean + rays * (REACH / 3 * np.array([-3, -2, -1, 1, 2, 3]))[:, None, None]).reshape(
+        -1, len(mean)
+    )
 
 
 def clipped(moments: Moments, low: Array, high: Array) -> Moments:

@@ -1,70 +1,42 @@
 """Continuous systems given by a JAX step function."""
 
-import copy
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Model, brief
+from jempower.base import AnyArray
 from jempower.models import propagation, sensors, sweeps
 from jempower.models.capture import RANDOM_STEPS, REPEATS, Function
+from jempower.models.functional import Functional, Periods
 from jempower.models.propagation import Moments, Prediction
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.programs import Facts, digest
 from jempower.runtime import kernels
 
-Periods = tuple[float | None, ...]
-Region = tuple[tuple[float, float] | float | None, ...]
 # A model that does not show the length of its state is tried with these, to take its snapshot.
 USUAL_DIMS = range(1, 17)
 
 
-def _per_dimension(values: Any, name: str) -> tuple | None:
-    if values is not None and (isinstance(values, str) or not np.iterable(values)):
-        raise TypeError(f"{name} must have one entry for each dimension, got {values!r}")
-    return None if values is None else tuple(values)
-
-
-def as_periods(periods: Any, name: str) -> Periods | None:
-    entries = _per_dimension(periods, name)
-    if entries is None:
-        return None
-    return tuple(None if p is None else float(checks.positive(p, name)) for p in entries)
-
-
-def _region(region: Any) -> Region | None:
-    def entry(value: Any) -> tuple[float, float] | float:
-        span = checks.as_floats(value, "region")
-        checks.require_finite(span, "region")
-        if span.ndim and not (span.shape == (2,) and span[0] < span[1]):
-            raise ValueError(f"each entry of region must be (low, high) or a number, got {value}")
-        return (float(span[0]), float(span[1])) if span.ndim else float(span)
-
-    entries = _per_dimension(region, "region")
-    return None if entries is None else tuple(None if e is None else entry(e) for e in entries)
-
-
 def _process_std(values: Any) -> AnyArray:
     """None if there is no noise."""
+    if callable(values):
+        return Function.of(values, "process_std")
     std = checks.as_floats(0 if values is None else values, "process_std").copy()
+    if std.ndim > 1:
+        raise ValueError(f"process_std must be a scalar or a vector, got shape {std.shape}")
     if checks.is_traced(std):
         return std
     if not np.all((std >= 0) & np.isfinite(std)):
         raise ValueError(f"process_std must be finite and not negative, got {std.tolist()}")
     return std if std.any() else None
-
-
-def _state_sizes(model: "Simulator") -> dict[str, int]:
-    fields, keys = vars(model), ["periods", "names", "units", "region"]
-    keys += ["sensor_std"] * (fields["sensor"] is None) + ["process_std"]
-    return {k: len(x) for k in keys if (x := fields[k]) is not None and getattr(x, "ndim", True)}
 
 
 def _refuse_a_key(step: Any) -> None:
@@ -82,7 +54,7 @@ def _refuse_a_key(step: Any) -> None:
         )
 
 
-class Simulator(Model):
+class Simulator(Functional):
     """A system with continuous states, seen through Gaussian noise. An immutable pytree.
 
     It is a snapshot: its functions keep the values that they read when it was made.
@@ -92,8 +64,8 @@ class Simulator(Model):
         actions: One entry, scalar or vector, for each action.
         sensor_std: The noise on the final observation, in its units: the resolution at which
             outcomes are told apart. A scalar, or one value for each observed dimension.
-        process_std: Gaussian noise that is added to the state after every step: a scalar, or one
-            value for each dimension. It grows through later steps by Gaussian propagation.
+        process_std: Gaussian noise that is added to the state after every step: a scalar, one
+            value for each dimension, or a function `process_std(state, action)` that gives either.
         periods: For each dimension of the state, its period, or None. Outcomes a whole period
             apart are one outcome.
         params: A pytree of numbers, passed as `step(state, action, params)`. They can be
@@ -112,20 +84,7 @@ class Simulator(Model):
 
     state_ndim: ClassVar[int] = 1
 
-    dynamics: Function
-    actions: AnyArray
-    sensor_std: AnyArray
     process_std: AnyArray
-    params: Any
-    terminal: Function | None
-    sensor: Function | None
-    periods: Periods | None = eqx.field(static=True)
-    sensor_periods: Periods | None = eqx.field(static=True)
-    hold: int = eqx.field(static=True)
-    names: tuple[str, ...] | None = eqx.field(static=True)
-    units: tuple[str, ...] | None = eqx.field(static=True)
-    region: Region | None = eqx.field(static=True)
-    name: str = eqx.field(static=True)
 
     def __init__(
         self,
@@ -145,43 +104,20 @@ class Simulator(Model):
         region: Sequence[Any] | None = None,
         name: str = "",
     ) -> None:
-        self.dynamics = Function.of(step, "step")
         _refuse_a_key(step)
-        self.actions = checks.as_array(actions, "actions").copy()
-        if not self.actions.ndim or not self.actions.size:
-            raise ValueError(f"actions must have one entry for each action, got {actions!r}")
-        checks.require_finite(self.actions, "actions")
-        self.sensor_std = checks.positive(sensor_std, "sensor_std").copy()
+        Functional.__init__(self, True, **{k: x for k, x in locals().items() if k != "self"})
         self.process_std = _process_std(process_std)
-        for key in "sensor_std", "process_std":
-            if len(shape := np.shape(getattr(self, key))) > 1:
-                raise ValueError(f"{key} must be a scalar or a vector, got shape {shape}")
-        self.params = jax.tree.map(lambda x: checks.as_array(x, "params").copy(), params)
-        for path, leaf in jax.tree.leaves_with_path(self.params):
-            if not checks.is_traced(leaf) and np.isnan(leaf).any():
-                raise ValueError(f"params{jax.tree_util.keystr(path)} is NaN")
-        self.terminal = None if terminal is None else Function.of(terminal, "terminal")
-        self.sensor = None if sensor is None else Function.of(sensor, "sensor")
-        self.periods = as_periods(periods, "periods")
-        self.sensor_periods = as_periods(sensor_periods, "sensor_periods")
-        if sensor is None and sensor_periods is not None:
-            raise ValueError("sensor_periods needs a sensor; the state's angles go in periods")
-        self.hold = checks.whole_number(hold, "hold")
-        self.names, self.units = _per_dimension(names, "names"), _per_dimension(units, "units")
-        self.region = _region(region)
-        self.name = name
-        if self.names and len(set(self.names)) < len(self.names):
-            raise ValueError(f"names must all differ, got {self.names}")
-
-        sizes = _state_sizes(self)
-        if len(set(sizes.values())) > 1:
-            lengths = ", ".join(f"{key} has {size}" for key, size in sizes.items())
-            raise ValueError(f"expected one entry for each dimension of the state, but {lengths}")
-        vectors = (self._arguments(np.zeros(n)) for n in ([self.dims] if sizes else USUAL_DIMS))
+        dims = self.dims
+        vectors = (self._arguments(np.zeros(n)) for n in ([dims] if dims else USUAL_DIMS))
         fitted = self.dynamics.snapshot(vectors, lambda given, found: found.shape == given[0].shape)
-        for function in filter(None, (self.terminal, self.sensor)):
-            states = [np.zeros(self.dims)] if self.dims else [x[0] for x in [fitted] if x]
-            function.snapshot([(x,) for x in states], lambda *_: True)
+        states = [np.zeros(dims)] if dims else [x[0] for x in [fitted] if x]
+        for function, count in (self.terminal, 1), (self.sensor, 1), (self.process_std, 2):
+            if isinstance(function, Function):
+                function.snapshot([self._arguments(x)[:count] for x in states], lambda *_: True)
+
+    @property
+    def _action_type(self) -> Any:
+        return float if self.actions.dtype.kind == "f" else None
 
     def _arguments(self, state: Any, action: Any = None) -> tuple:
         """Those of the user's step, with any action if none is given."""
@@ -195,61 +131,30 @@ class Simulator(Model):
             key: x for key in ("sensor_std", "process_std") if (x := vars(self)[key]) is not None
         }
         parts = [f"{self.name!r} on {state}" if self.name else state, f"{self.num_actions} actions"]
-        parts += [f"{key}={checks.one_line(x)}" for key, x in noises.items()]
+        parts += [
+            f"{key}={'a function' if callable(x) else checks.one_line(x)}"
+            for key, x in noises.items()
+        ]
         return f"Simulator({', '.join(parts + [f'hold={self.hold}'] * (self.hold > 1))})"
-
-    @property
-    def dims(self) -> int | None:
-        """The length of a state, if any option shows it."""
-        return next(iter(_state_sizes(self).values()), None)
 
     @property
     def noisy(self) -> bool:
         """Whether a step's outcome is uncertain."""
         return self.learned or self.process_std is not None
 
-    @property
-    def observed_periods(self) -> Periods:
-        return (self.periods if self.sensor is None else self.sensor_periods) or ()
-
-    @property
-    def can_fail(self) -> bool:
-        return self.terminal is not None
-
     def observed_size(self, state: Any) -> int:
         if self.sensor is None:
             return len(state)
         return self.sensor.program(np.zeros(len(state))).shapes.size
 
-    def describe(self) -> dict[str, Any]:
-        params = [] if self.learned else jax.tree.leaves_with_path(self.params)
-        named = {jax.tree_util.keystr(k, simple=True, separator="."): brief(x) for k, x in params}
-        noise = {} if self.process_std is None else {"process_std": brief(self.process_std)}
-        return noise | {
-            "model": self.name,
-            "actions": brief(self.actions),
-            "hold": self.hold,
-            "sensor_std": brief(self.sensor_std),
-            "params": named,
-        }
-
     for_sweep, swept = sweeps.for_sweep, sweeps.swept
-
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments."""
-        return {"step": self.dynamics} | {k: v for k, v in vars(self).items() if k != "dynamics"}
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some of the constructor's arguments changed."""
-        return type(self)(**self.options() | changes)
 
     def completed(self, params: Any) -> Any:
         """Changed parameters, with any that follow from them brought up to date."""
         return params
 
     def ready(self, state: Any) -> tuple[Self, Facts]:
-        model, zeros = copy.copy(self), np.zeros(len(state))
-        changes: dict[str, Any] = {"region": None, "name": "", "names": None, "units": None}
+        zeros, changes = np.zeros(len(state)), {}  # type: ignore[var-annotated]
         changes["dynamics"], facts = self.dynamics.bound(*self._arguments(zeros))
         if self.terminal is not None:  # Its threshold is watched in another way.
             changes["terminal"], own = self.terminal.bound(zeros)
@@ -259,6 +164,9 @@ class Simulator(Model):
             facts = facts.join(own)
             if self.sensor_periods is None and any(self.periods or ()):
                 changes["sensor_periods"] = self._sensor_periods(changes["sensor"], own)
+        if isinstance(self.process_std, Function):
+            changes["process_std"], own = self.process_std.bound(*self._arguments(zeros)[:2])
+            facts = facts.join(own)
         if facts.draws:
             raise ValueError(
                 "the model draws random numbers from a key of its own, so that every draw would be "
@@ -266,9 +174,7 @@ class Simulator(Model):
             )
         if facts.calls_back and not checks.is_traced(self):
             self._require_repeatable(state)
-        for name, value in changes.items():
-            object.__setattr__(model, name, value)
-        return model, facts
+        return self._bound(changes | {"names": None}), facts
 
     def _sensor_periods(self, sensor: Function, facts: Facts) -> Periods:
         assert self.periods is not None
@@ -293,7 +199,7 @@ class Simulator(Model):
     def step(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """The next state, without noise. `action` is an entry of `actions`, not its index."""
         state = jnp.asarray(state, float)
-        action = jnp.asarray(action, float if self.actions.dtype.kind == "f" else None)
+        action = jnp.asarray(action, self._action_type)
         after = self.dynamics(*checks.in_working_precision(self._arguments(state, action)))
         if after.shape != state.shape:
             raise ValueError(
@@ -304,53 +210,70 @@ class Simulator(Model):
     @checks.standard_promotion()
     def sample(self, state: Any, action: Any, key: Array) -> Float[Array, " dim"]:
         """Like `step`, with process noise drawn from a `jax.random` key."""
-        after = self.step(state, action)
         if self.process_std is None:
-            return after
-        return after + jnp.array(self.process_std) * jax.random.normal(key, after.shape)
+            return self.step(state, action)
+        return self.perturbed(state, action, jax.random.normal(key, jnp.shape(state)))
+
+    def perturbed(self, state: Any, action: Any, normal: Array) -> Float[Array, " dim"]:
+        """The next state, given a standard normal number for each dimension."""
+        state = jnp.asarray(state, float)
+        return self.step(state, action) + self.noise_std(state, action) * normal
 
     def noise_std(self, state: Array, action: Array) -> Float[Array, " dim"]:
         """That of the process noise which is added after this step."""
-        return jnp.broadcast_to(0.0 if self.process_std is None else self.process_std, state.shape)
+        std = 0.0 if self.process_std is None else checks.narrowed(self.process_std)
+        if callable(std) and (
+            std := jnp.abs(std(state, jnp.asarray(action, self._action_type)))
+        ).shape not in ((), state.shape):
+            raise ValueError(f"process_std must give shape () or {state.shape}, got {std.shape}")
+        return jnp.broadcast_to(std, state.shape).astype(state.dtype)
 
     def successors(self, state: Any, action: Any, key: Array, count: int) -> tuple[Array, Any]:
         after = self.step(state, action)[None]
         if self.process_std is None:
             return after, np.ones(1)
-        points, weights = propagation.cubature(len(state), 0, after.dtype)
-        return after + points * self.process_std, weights
+        points, weights = propagation.cubature(
+            len(state), 9 * (len(state) < 3 and self.can_fail), after.dtype
+        )
+        return after + points * self.noise_std(state, action), weights
 
     @checks.standard_promotion()
     def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """How unsure the model is of one step from a known state: 0, unless it is learned."""
         return jnp.zeros(jnp.shape(state))
 
+    def _through(self, mean: Array, covariance: Array, action: Array) -> tuple[Moments, Array]:
+        step = functools.partial(self.step, action=action)
+        return propagation.through(step, mean, covariance, periods=self.periods, unwraps=True)
+
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
         """Of the next state, before process noise, at the best accuracy."""
-        return propagation.through(
-            lambda state: self.step(state, action),
-            mean,
-            covariance,
-            periods=self.periods,
-            unwraps=True,
-        )
+        return self._through(mean, covariance, action)[0]
 
-    def _branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
-        moments = jax.vmap(self._moments, (None, None, 0))(mean, covariance, actions)
-        return moments.mean, moments.covariance, jnp.zeros_like(moments.mean)
-
-    def _with_noise(self, covariance: Array) -> Array:
-        if self.process_std is None:
-            return covariance
-        return covariance + jnp.eye(covariance.shape[-1]) * jnp.array(self.process_std) ** 2
+    def _noise(self, mean: Array, covariance: Array, action: Array) -> tuple[Array, Array]:
+        """The covariance that process noise adds, and the variance of its deviations."""
+        if not callable(self.process_std):
+            return jnp.diag(self.noise_std(mean, action) ** 2), 0 * mean
+        std = propagation.through(lambda x: self.noise_std(x, action), mean, covariance)[0]
+        return jnp.diag(std.mean**2 + std.covariance.diagonal()), std.covariance.diagonal()
 
     def branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
         """For each of several actions, the Gaussian that a Gaussian state becomes in one step.
 
-        Returns the means, the covariances, and the variances that the model's ignorance added.
+        Returns the means, the covariances, and the shares of the variances that are not linear.
         """
-        means, covariances, epistemic = self._branch(mean, covariance, actions)
-        return means, self._with_noise(covariances), epistemic
+
+        def one(action: Array) -> tuple[Array, Array, Array]:
+            (after, curved), (noise, uneven) = (
+                f(mean, covariance, action) for f in (self._through, self._noise)
+            )
+            total = lax.stop_gradient(after.covariance + noise).diagonal()
+            # What is no more than the rounding of the mean is no curvature.
+            floor = (30 * jnp.finfo(mean.dtype).eps * lax.stop_gradient(after.mean)) ** 2 + 1e-30
+            share = (curved + lax.stop_gradient(uneven)) / (total + floor)
+            return after.mean, after.covariance + noise, share
+
+        return jax.vmap(one)(actions)
 
     @checks.standard_promotion()
     def predict(self, state: Any, actions: Any, *, covariance: Any = None) -> Prediction:
@@ -375,49 +298,13 @@ class Simulator(Model):
         return Prediction(**arrays._asdict(), labels=self.labels(dims), periods=self.periods)
 
     @checks.standard_promotion()
-    def has_failed(self, state: Float[Array, " dim"]) -> Bool[Array, ""]:
-        """Whether the state is terminal."""
-        if self.terminal is None:
-            return jnp.array(False)
-        failed = self.terminal(state)
-        if failed.shape != () or failed.dtype != bool:
-            raise ValueError(
-                f"terminal must return one bool, got {failed.dtype} of shape {failed.shape}"
-            )
-        return failed
-
-    @checks.standard_promotion()
     def observe(self, state: Float[Array, " dim"]) -> Float[Array, " observed"]:
         """The observation, before noise."""
         if self.sensor is None:
             return state
-        seen = jnp.atleast_1d(self.sensor(state)).astype(state.dtype)
-        if seen.ndim != 1 or not seen.size:
-            raise ValueError(f"sensor must return a scalar or a vector, got shape {seen.shape}")
-        for name, entries in (
-            ("sensor_std", self.sensor_std),
-            ("sensor_periods", self.sensor_periods),
-        ):
-            if np.ndim(entries) and len(entries) != len(seen):  # type: ignore[arg-type]
-                raise ValueError(
-                    f"{name} must have one entry for each of the sensor's {len(seen)} outputs, "
-                    f"got {len(entries)}"  # type: ignore[arg-type]
-                )
-        return seen
+        return self._as_vector(self.sensor(state))
 
-    def as_states(self, states: Any, name: str) -> AnyArray:
-        """States along the last axis, checked."""
-        states = checks.as_array(states, name)
-        if not states.ndim or not states.shape[-1]:
-            raise ValueError(
-                f"a state must be a vector, such as [0.5], but {name} has shape {states.shape}"
-            )
-        if self.dims not in (None, states.shape[-1]):
-            raise ValueError(
-                f"{name} must have a last axis of length {self.dims}, got shape {states.shape}"
-            )
-        checks.require_finite(states, name)
-        return states.astype(float, copy=False)
+    as_states = Functional._vectors
 
 
 @kernels.kernel
@@ -425,7 +312,9 @@ def _predict(model: Simulator, mean: Array, covariance: Array, actions: Array) -
     def advance(before: tuple[Array, Array], action: Array) -> tuple[tuple, Moments]:
         after = model._moments(*before, action)
         unbroken = before[0] + wrap(after.mean - before[0], turns(model.periods))
-        after = after._replace(mean=unbroken, covariance=model._with_noise(after.covariance))
+        after = after._replace(
+            mean=unbroken, covariance=after.covariance + model._noise(*before, action)[0]
+        )
         return after[:2], after
 
     later = jax.lax.scan(advance, (mean, covariance), actions)[1]

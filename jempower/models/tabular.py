@@ -1,5 +1,6 @@
 """Worlds with numbered states and actions."""
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -9,7 +10,9 @@ from jaxtyping import Array, Int
 
 from jempower import checks
 from jempower.base import AnyArray, Model
+from jempower.models import estimates, search
 from jempower.models.layout import Layout
+from jempower.models.search import Listed
 from jempower.models.sparse import SparseRows
 from jempower.numerics.programs import Facts
 
@@ -119,6 +122,7 @@ class TabularMDP(Model):
         sensor: p(observation | state), of shape [state, observation], dense or `scipy.sparse`;
             or one integer observation for each state. By default the state itself is seen.
         layout: Where the states lie in pictures.
+        states: What each number stands for, if anything.
         name: The title of its maps.
     """
 
@@ -128,11 +132,18 @@ class TabularMDP(Model):
     transitions: SparseRows  # with a row for each state and action
     sensor: SparseRows | None
     layout: Layout | None
+    listed: Listed | None = eqx.field(static=True)
     fanout: int = eqx.field(static=True)  # a bound on one state's distinct successors
     name: str = eqx.field(static=True)
 
     def __init__(
-        self, transitions: Any, *, sensor: Any = None, layout: Layout | None = None, name: str = ""
+        self,
+        transitions: Any,
+        *,
+        sensor: Any = None,
+        layout: Layout | None = None,
+        states: Sequence[Any] | None = None,
+        name: str = "",
     ) -> None:
         if isinstance(transitions, SparseRows):
             rows, actions = transitions, (len(transitions.offsets) - 1) // transitions.outcomes
@@ -148,6 +159,9 @@ class TabularMDP(Model):
         if layout is not None and len(layout.cells) != rows.outcomes:
             raise ValueError(f"the layout has {len(layout.cells)} states, not {rows.outcomes}")
         self.layout, self.name = layout, name
+        self.listed = states if isinstance(states, Listed | None) else Listed(states)
+        if states is not None and len(states) != rows.outcomes:
+            raise ValueError(f"states lists {len(states)} states, not {rows.outcomes}")
         if checks.is_traced(rows.offsets, rows.columns):
             self.fanout = min(actions * rows.width, rows.outcomes)
         else:
@@ -193,6 +207,50 @@ class TabularMDP(Model):
         return cls(SparseRows.of(lengths.ravel(), columns, values, len(lengths), name), **options)
 
     @classmethod
+    def from_function(
+        cls,
+        step: Callable[[Any, Any], Any],
+        start: Hashable,
+        actions: Sequence[Any],
+        *,
+        terminal: Callable[[Any], bool] | None = None,
+        sensor: Callable[[Any], Hashable] | None = None,
+        max_states: int = search.MAX_STATES,
+        **options: Any,
+    ) -> "TabularMDP":
+        """The states that a plain Python step can reach from `start`, which is number 0.
+
+        Args:
+            step: `step(state, action)` gives the next state, or a dict of next states' chances.
+                States can be anything hashable. `.states` lists them.
+            terminal: `terminal(state)`. All such states become one, `None`, which is never left.
+            sensor: `sensor(state)` gives what counts, which can be anything hashable.
+            max_states: The search is refused past this many.
+        """
+        states, successors, chances = search.explore(step, start, actions, terminal, max_states)
+        if sensor is not None:
+            options["sensor"] = search.numbered(
+                [(x is None, x is None or sensor(x)) for x in states]
+            )[0]
+        return cls.from_successors(successors, chances, states=states, **options)
+
+    @classmethod
+    def from_transitions(
+        cls, states: Any, actions: Any, next_states: Any, *, corrected: bool = True, **options: Any
+    ) -> "TabularMDP":
+        """The table that a log of discrete transitions shows. Pairs never tried stay in place.
+
+        Args:
+            states: For each transition, a number from 0, or anything hashable, or a row of
+                integers. Unless they are numbers, `.states` lists them.
+            actions: Likewise. Unless they are numbers, they are numbered in sorted order.
+            corrected: Whether to draw a state's actions together as far as chance explains their
+                differences. The raw frequencies of few samples show empowerment that is not there.
+        """
+        counts, listed = search.count(states, actions, next_states)
+        return cls(estimates.table(counts, corrected), states=listed, **options)
+
+    @classmethod
     def from_gymnasium(cls, env: Any, **options: Any) -> "TabularMDP":
         """The table `P` of a toy-text environment, such as FrozenLake, Taxi or CliffWalking.
 
@@ -227,9 +285,13 @@ class TabularMDP(Model):
         return self, Facts(one_precision=True)
 
     @property
-    def states(self) -> np.ndarray:
-        """Those that a map covers by default."""
+    def default_states(self) -> np.ndarray:
         return np.arange(self.num_states)
+
+    @property
+    def states(self) -> Sequence[Any]:
+        """What each state's number stands for. `.states.index(state)` gives the number."""
+        return range(self.num_states) if self.listed is None else self.listed
 
     @property
     def actions(self) -> np.ndarray:
@@ -248,7 +310,7 @@ class TabularMDP(Model):
     def replace(self, **changes: Any) -> "TabularMDP":
         """A copy with some of the constructor's arguments changed."""
         options = {key: getattr(self, key) for key in ("transitions", "sensor", "layout", "name")}
-        return TabularMDP(**options | changes)
+        return TabularMDP(**options | {"states": self.listed} | changes)
 
     def to_dense(self) -> np.ndarray:
         """The transitions as [state, action, next state]."""

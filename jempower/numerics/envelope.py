@@ -51,3 +51,19 @@ def with_gradient(result: Any, gradient: Callable, channel: Any, *context: Any) 
     """
     value = _attach(gradient, result.value, channel, result.distribution, *context)
     return dataclasses.replace(result, value=value)
+
+
+def refused_if(lacks: Any, value: Array, reason: str) -> Array:
+    """The value, whose gradient is an error if it `lacks` one, or NaN if that is not yet known."""
+
+    @jax.custom_jvp
+    def guarded(value: Array, lacks: Any) -> Array:
+        return value
+
+    @guarded.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        if not isinstance(primals[1], jax.core.Tracer) and primals[1]:
+            raise ValueError(reason)
+        return primals[0], tangents[0] * jnp.where(primals[1], jnp.nan, 1)
+
+    return guarded(value, lacks)

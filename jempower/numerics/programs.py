@@ -114,6 +114,60 @@ def _read(closed: Any, known: dict[int, Facts]) -> Facts:
     return known[id(closed)]
 
 
+def _follow(jaxpr: Any, marks: list[bool]) -> tuple[bool, list[bool]]:
+    """Whether it draws without any marked input, and which of its outputs depend on one."""
+    marked, draws = {id(x) for x, mark in zip(jaxpr.invars, marks, strict=True) if mark}, False
+    for equation in jaxpr.eqns:
+        given, inner = [id(x) in marked for x in equation.invars], list(_inner(equation))
+        found = [any(given)] * len(equation.outvars)
+        if equation.primitive is core.primitives.jit_p:
+            own, found = _follow(_opened(inner[0])[0], given)
+        else:
+            own = not any(given) and (
+                equation.primitive.name in _DRAWS or any(_read(x, {}).draws for x in inner)
+            )
+        marked |= {id(x) for x, mark in zip(equation.outvars, found, strict=True) if mark}
+        draws |= own
+    return draws, [id(x) in marked for x in jaxpr.outvars]
+
+
+def owed_to_first(closed: Any, first: Any) -> list[Any]:
+    """All that a jaxpr's first input passes on to whatever also depends on the other inputs."""
+    passed: list = []
+
+    def run(closed: Any, inputs: list) -> list:
+        """Each value is None if it is unknown, or comes with whether the first input moves it."""
+        jaxpr, constants = _opened(closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        values |= {x: (y, False) for x, y in zip(jaxpr.constvars, constants, strict=True)}
+
+        def read(variables: list) -> list:
+            return [(x.val, False) if isinstance(x, core.Literal) else values[x] for x in variables]
+
+        for equation in jaxpr.eqns:
+            given, found = read(equation.invars), [None] * len(equation.outvars)
+            if all(x is not None for x in given):
+                variables = list({x: 0 for x in equation.invars if not isinstance(x, core.Literal)})
+                alone = jaxpr.replace(
+                    constvars=[],
+                    invars=variables,
+                    outvars=equation.outvars,
+                    eqns=[equation],
+                    debug_info=jaxpr.debug_info.with_unknown_names(),
+                )
+                outputs = jax.core.eval_jaxpr(alone, [], *(values[x][0] for x in variables))
+                found = [(x, any(moved for _, moved in given)) for x in outputs]  # type: ignore[misc]
+            elif equation.primitive is core.primitives.jit_p:
+                found = run(next(_inner(equation)), given)
+            else:
+                passed.extend(given)
+            values |= zip(equation.outvars, found, strict=True)
+        return read(jaxpr.outvars)
+
+    passed += run(closed, [(first, True), *[None] * (len(closed.in_avals) - 1)])
+    return list({id(x[0]): x[0] for x in passed if x is not None and x[1]}.values())
+
+
 def _forget(array: np.ndarray) -> bool:
     """Make JAX convert a NumPy array anew, and say whether it had kept this conversion.
 
@@ -214,3 +268,8 @@ class Program:
         jaxpr = self.jaxpr.jaxpr
         wanted = [True] * len(jaxpr.outvars) if outputs is None else list(outputs)
         return partial_eval.dce_jaxpr(jaxpr, wanted)[1]
+
+    def draws_without(self, index: int, outputs: Iterable[bool]) -> bool:
+        """Whether these leaves of the result take random numbers that owe nothing to that input."""
+        jaxpr = partial_eval.dce_jaxpr(self.jaxpr.jaxpr, list(outputs), instantiate=True)[0]
+        return _follow(jaxpr, [k == index for k in range(len(jaxpr.invars))])[0]

@@ -141,3 +141,14 @@ def near_argmax(x: Float[Array, " entry"]) -> Array:
     low = 2 ** (len(x) - 1).bit_length() - 1
     bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
     return low - ((bits & ~low | low - jnp.arange(len(x), dtype=jnp.int32)).max() & low)
+
+
+def after(earlier: Array, tree: Tree) -> Tree:
+    """The same arrays, but not before `earlier` is ready.
+
+    XLA runs independent work side by side, which for two batches of LAPACK calls can be a deadlock.
+    """
+    if not LAPACK_BLOCKS:
+        return tree
+    never = lax.stop_gradient(earlier).ravel()[0] == -1.2345e37
+    return jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), tree)

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 
+from jempower.numerics.hashing import named_arrays
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import LITERAL, stacked_axes
 
@@ -15,7 +16,20 @@ MOST_FRAMES, MOST_DIMS = 300, 12
 def _single(result: Any) -> np.ndarray:
     if result.scores.ndim != 1:
         raise ValueError("draw one episode at a time, such as result[0]")
-    return np.asarray(result.states)
+    if result.world.state_ndim is not None:
+        return np.asarray(result.states)
+    return np.hstack([x.reshape(len(x), -1) for x in named_arrays(result.states).values()])
+
+
+def labels(result: Any) -> tuple[str, ...]:
+    """Of each number in a state."""
+    if list(leaves := named_arrays(result.states)) == [""]:
+        return result.world.labels(leaves[""][0].size)
+    return tuple(
+        f"{name}[{k}]" if x.ndim > 1 else name
+        for name, x in leaves.items()
+        for k in range(x[0].size)
+    )
 
 
 def _broken(x: np.ndarray, period: float | None) -> np.ndarray:
@@ -33,9 +47,7 @@ def curves(result: Any) -> list[tuple[str, np.ndarray, float | None]]:
             columns = [("row", cells[1], None), ("column", cells[2], None)]
     else:
         dims = states.shape[1]
-        columns = list(
-            zip(world.labels(dims), states.T, world.periods or [None] * dims, strict=True)
-        )
+        columns = list(zip(labels(result), states.T, world.periods or [None] * dims, strict=True))
         if (joints := _joints(world.name, states)) is not None:
             columns.insert(
                 0, ("height (1 is upright)", joints[:, -1].imag / (joints.shape[1] - 1), None)
@@ -53,7 +65,7 @@ def episode(result: Any, ax: Any = None, *, score: str = "empowerment (nats)") -
             takes a third, for the height of its tip.
         score: The label of the agent's score.
     """
-    columns, steps = curves(result), np.arange(len(result.states), dtype=float)
+    columns, steps = curves(result), np.arange(len(result.scores) + 1, dtype=float)
     axes = stacked_axes(ax, len(columns) + 2)
     for each, (label, x, period) in zip(axes, columns, strict=False):
         cuts = _broken(x, period)
@@ -73,14 +85,14 @@ def phase(result: Any, ax: Axes | None = None, *, dims: tuple[int, int] = (0, 1)
     states, world = _single(result), result.world
     if world.tabular or not all(0 <= k < states.shape[1] for k in dims):
         raise ValueError(f"a phase plot needs a simulator with the dimensions {dims}")
-    (ax,), labels = stacked_axes(ax, 1, height=4), world.labels(states.shape[1])
-    periods, path = world.periods or [None] * len(labels), states[:, dims].astype(float)
+    (ax,), names = stacked_axes(ax, 1, height=4), labels(result)
+    periods, path = world.periods or [None] * len(names), states[:, dims].astype(float)
     cuts = np.union1d(*(_broken(states[:, k], periods[k]) for k in dims))
     ax.plot(*np.insert(path, cuts, np.nan, 0).T, ".-", color="crimson", ms=3, lw=1)
     ax.plot(*path[0], "o", color="white", mec="black", label="start")
     ax.plot(*path[-1], "*", color="black", ms=10, label="end")
-    ax.set_xlabel(labels[dims[0]], **LITERAL)
-    ax.set_ylabel(labels[dims[1]], **LITERAL)
+    ax.set_xlabel(names[dims[0]], **LITERAL)
+    ax.set_ylabel(names[dims[1]], **LITERAL)
     ax.legend(loc="upper right")
     return ax
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, InFloat64, Model, PyTree, Status
+from jempower.base import AnyArray, InFloat64, Model, PyTree, Quantity, Status
 from jempower.channels import mixture as mixtures
 from jempower.channels import own_noise, plans
 from jempower.channels.mixture import Mixture
@@ -24,17 +24,38 @@ from jempower.models import propagation
 from jempower.numerics.linalg import cholesky
 from jempower.numerics.programs import Facts
 from jempower.quantities import pruning, rounding, tree
+from jempower.quantities.particles import Particles
 from jempower.quantities.sequences import Sequences
 from jempower.runtime import kernels
 
+# The bias for each share of the variance that came about nonlinearly. It covered that of particles.
+CURVATURE = 2.0
 
-def _observe(model: Model, leaves: tree.Node) -> tuple[Array, Array | None]:
-    """The observations' means, and their covariances before the sensor's noise."""
-    if leaves.covariance is None or model.sensor is None:
-        return rounding.observed(model, leaves), leaves.covariance
+
+def _observe(model: Model, leaves: tree.Node) -> tuple[Array, Array | None, Array | None]:
+    """The observations' means, their covariances before the sensor's noise, and the share of
+    each that came about nonlinearly."""
+    if leaves.covariance is None:
+        return rounding.observed(model, leaves), None, None
+    shares = (0 * leaves.excess if model.learned else leaves.excess).max(1)  # type: ignore[operator,union-attr]
+    if model.sensor is None:
+        return leaves.state, leaves.covariance, shares
     periods = model.observed_periods
     through = functools.partial(propagation.through, model.observe, periods=periods, unwraps=True)
-    return jax.vmap(through)(leaves.state, leaves.covariance)[:2]
+    seen, curved = jax.vmap(through)(leaves.state, leaves.covariance)
+    own = curved / (seen.covariance.diagonal(0, 1, 2) + 1e-30)
+    return seen.mean, seen.covariance, shares + own.max(1) * (not model.learned)
+
+
+def _bias(leaves: tree.Node, covariances: Array, shares: Array, std: Array) -> Array:
+    """About how far, in nats, Gaussians can be from the true outcomes' capacity.
+
+    For z + a z^2, whose curved share of the variance is s, the divergence from a Gaussian is 1.5 s.
+    """
+    variances = covariances.diagonal(0, 1, 2)
+    each = jnp.where(leaves.failed, 0, shares * (variances / (variances + std**2)).max(1))
+    bias = CURVATURE * jnp.sqrt((each**2).sum() / jnp.maximum((~leaves.failed).sum(), 1))
+    return lax.stop_gradient(jnp.where(leaves.marginal.any(), jnp.inf, bias))
 
 
 def with_own_noise(
@@ -53,9 +74,9 @@ def _uncertainty(
     model: Model, leaves: tree.Node, covariances: Array, std: Array, steps: int
 ) -> Array:
     """The mean entropy that the model's ignorance adds to an outcome."""
-    assert leaves.epistemic is not None
+    assert leaves.excess is not None
     chance = 0 if model.process_std is None else steps * model.process_std**2
-    shares = (leaves.epistemic / jnp.maximum(leaves.epistemic + chance, 1e-30)).max(1)
+    shares = (leaves.excess / jnp.maximum(leaves.excess + chance, 1e-30)).max(1)
     whole, rest = (
         own_noise.log_volumes(cholesky(x / jnp.outer(std, std) + jnp.eye(len(std))))
         for x in (covariances, (1 - shares[:, None, None]) * covariances)
@@ -74,6 +95,8 @@ class GaussianTree(GaussianChannel):
     observed: int = eqx.field(static=True)
     images: int = eqx.field(static=True)
     propagates: bool = eqx.field(static=True)
+    sampled: Quantity | None  # for the states at which Gaussians will not do
+    usual_tol: float = eqx.field(static=True)
 
     @property
     def ceiling_advice(self) -> str:  # type: ignore[override]
@@ -93,7 +116,12 @@ class GaussianTree(GaussianChannel):
             images = 1  # Enough for noise of up to a quarter turn. Past it, the error grows.
         elif any(periods):
             images = mixtures.images_needed(np.broadcast_to(model.sensor_std, observed), periods)
-        return cls(asked, facts, model.num_actions, numbers, observed, images, model.noisy)
+        sampled, tol = None, plans.default_tol(observed)
+        if model.noisy and (not model.learned or model.can_fail or model.has_limits):
+            sampled = Particles.of(asked, model, state, facts)
+            tol = tol if model.learned else sampled.default_tol
+        sizes = model.num_actions, numbers, observed, images
+        return cls(asked, facts, *sizes, model.noisy, sampled, tol)
 
     @property
     def plan(self) -> Plan | None:  # type: ignore[override]
@@ -101,7 +129,16 @@ class GaussianTree(GaussianChannel):
 
     @property
     def default_tol(self) -> float:  # type: ignore[override]
-        return plans.default_tol(self.observed)
+        return self.usual_tol
+
+    @property
+    def fallback(self) -> Quantity | None:
+        return self.sampled
+
+    def lacks_gradient(self, problem: Problem, tol: Any) -> Any:
+        if problem.context.bias is None:
+            return False
+        return jnp.isinf(problem.context.bias) | (self.defers(problem, tol) & self.facts.jumps)
 
     @property
     def measures_rounding(self) -> bool:  # type: ignore[override]
@@ -149,7 +186,7 @@ class GaussianTree(GaussianChannel):
         else:
             leaves, kept, radius = pruning.expand(model, state, horizon, budget, self.propagates)
             met = pruning.status_within(radius)
-        seen, covariances = _observe(model, leaves)
+        seen, covariances, shares = _observe(model, leaves)
         noise = jnp.asarray(model.sensor_std, seen.dtype)
         valid = ~jnp.isnan(tree.vector(state)).any() & ((noise > 0) & jnp.isfinite(noise)).all()
         std = jnp.broadcast_to(jnp.where(valid, noise, 1), seen.shape[1:])
@@ -159,13 +196,15 @@ class GaussianTree(GaussianChannel):
             finite &= (covariances.diagonal(0, 1, 2) ** 0.5 < mixtures.FARTHEST * std).all(1)
         diverged = (~finite & ~leaves.failed).any()
         active = ~leaves.failed & valid & ~diverged
-        means, uncertainty = jnp.where(active[:, None], seen, 0), None
+        means, uncertainty, bias = jnp.where(active[:, None], seen, 0), None, None
         if covariances is None:
             periods = model.observed_periods
             mixture = mixtures.with_shared_noise(means, std, active, periods, self.images)
         else:
             covariances = jnp.where(active[:, None, None], covariances, 0)
             mixture = with_own_noise(model, means, covariances, std, active)
+            if self.fallback is not None:
+                bias = jnp.where(valid & ~diverged, _bias(leaves, covariances, shares, std), 0)  # type: ignore[arg-type]
             if model.learned:
                 steps = horizon * model.hold
                 uncertainty = lax.stop_gradient(
@@ -180,6 +219,7 @@ class GaussianTree(GaussianChannel):
             met=met,
             uncertainty=uncertainty,
             sequences=kept,
+            bias=bias,
         )
         return dataclasses.replace(mixture, roundoff=roundoff), context
 
@@ -214,7 +254,9 @@ class GaussianTree(GaussianChannel):
             if not self.propagates:  # Noise is amplified just as much as rounding.
                 chaos = rounding.amplified(model, state, seen[rows], some.failed, sequences)
                 found = jnp.maximum(found, chaos)
-        return jnp.where(leaves.marginal.any(), 1e30, found).astype(once.dtype)
+        return jnp.where(leaves.marginal.any() & (not self.propagates), 1e30, found).astype(
+            once.dtype
+        )
 
     def first_action_classes(self, model: Model, state: PyTree, within: float) -> np.ndarray:
         """Equal labels for first actions whose outcomes are `within` so many deviations."""

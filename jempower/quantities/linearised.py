@@ -13,6 +13,7 @@ from jempower import checks
 from jempower.base import AnyArray, Model, Quantity, Result, Status, invalidate
 from jempower.channels import solver
 from jempower.channels.water_filling import MOST_TURNED, water_fill
+from jempower.numerics import xla
 from jempower.numerics.linalg import cholesky, invert_triangular, product
 from jempower.numerics.programs import Facts
 from jempower.quantities import rounding, tree
@@ -167,7 +168,9 @@ class Linearised(Quantity):
         value, roundoff, uncertainty = _capacity(model, path, self.power)
         exact, failed = lax.stop_gradient(value), path.failed
         roundoff *= 2 + steps**0.5
-        drift = _drift(*lax.stop_gradient((model, state, path.gains)), self.horizon)
+        drift = _drift(
+            *lax.stop_gradient((model, xla.after(path.gains, state), path.gains)), self.horizon
+        )
         roundoff += jnp.where(failed, 0, drift * min(path.gains.shape) / 2)
         found = solver.conclude(solver.Bounds(exact, exact, exact), tol, rounding=roundoff)
         # If the path fails, others beside it may not.
@@ -177,7 +180,10 @@ class Linearised(Quantity):
             value, found.error, status, uncertainty=uncertainty if model.learned else None
         )
         if not model.smooth:
-            flat = _lacks_slope(*lax.stop_gradient((model, state, path.pushes))) & ~failed
+            flat = (
+                _lacks_slope(*lax.stop_gradient((model, xla.after(drift, state), path.pushes)))
+                & ~failed
+            )
             result = invalidate(result, flat & jnp.isfinite(value), Status.NO_SLOPE)
         valid = jnp.isfinite(state).all() & (self.power > 0) & jnp.all(model.sensor_std > 0)
         status = jnp.where(valid, Status.DIVERGED, Status.INVALID_INPUT)

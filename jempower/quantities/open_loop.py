@@ -10,6 +10,8 @@ from jempower.channels.plans import Plan
 from jempower.numerics.programs import Facts
 from jempower.quantities import pruning
 from jempower.quantities.gaussian import GaussianTree
+from jempower.quantities.graph import Graph
+from jempower.quantities.particles import Particles
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.tabular import MergedTable
 
@@ -20,9 +22,13 @@ def _method(asked: Sequences, model: Model, state: PyTree, facts: Facts) -> Quan
         if asked.plan is not None:
             raise ValueError("a plan is for Gaussian outcomes; a TabularMDP takes none")
         return MergedTable.of(asked, model)
-    if model.sensor_std is None or facts.draws:
-        raise TypeError("this model needs a sensor_std, and a step that ignores its key")
-    return GaussianTree.of(asked, model, state, facts)
+    if model.sensor_std is not None and not facts.draws:
+        return GaussianTree.of(asked, model, state, facts)
+    if asked.plan is not None:
+        raise ValueError("a plan is for Gaussian outcomes; this model's are sampled or counted")
+    if model.sensor_std is None:
+        return Graph.of(asked, model, state, facts)
+    return Particles.of(asked, model, state, facts)
 
 
 class OpenLoop(Quantity):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jempower import checks
 from jempower.base import AnyArray, Model, PyTree, Status
 from jempower.channels.mixture import FARTHEST
+from jempower.numerics import hashing
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.xla import near_argmax, stored
 from jempower.quantities import rounding, tree
@@ -103,6 +104,10 @@ def _coordinates(model: Model, nodes: Node, ahead: Node) -> tuple[Float[Array, "
 
 
 def _select(model: Model, nodes: Node, ahead: Node, budget: int) -> tuple[Array, Array]:
+    if model.sensor_std is None:  # Two states are equal, or as far apart as any.
+        leaders = hashing.first_of_equals(jax.vmap(hashing.hash_of)(nodes.state, nodes.failed))
+        distinct = leaders == jnp.arange(len(leaders))
+        return jnp.nonzero(distinct, size=budget)[0], (distinct.sum() > budget) * 2 * FAR
     x, periods = stored(_coordinates(*lax.stop_gradient((model, nodes, ahead))))
 
     def squares_from(index: Array) -> Array:
@@ -142,7 +147,7 @@ def expand(
         return lax.scan(level, Node(*nodes[:3]), jnp.arange(LOOK_AHEAD) < steps)[0]
 
     def advance(carry: tuple[Node, Node], level: Array) -> tuple[tuple[Node, Node], Any]:
-        ahead = look_ahead(carry[0], horizon - level)
+        ahead = carry[1] if model.sensor_std is None else look_ahead(carry[0], horizon - level)
         kept, radius = _select(model, carry[0], ahead, budget)
         return (tree.children(model, state, take(carry[0], kept), model.hold), ahead), (
             kept,
@@ -154,7 +159,7 @@ def expand(
     (leaves, ahead), (kept, radii) = lax.scan(advance, (nodes, Node(*nodes[:3])), levels)
     rows = np.arange(budget * count)
     parents, last = kept[-1][rows // count], rows % count
-    if not gaussian:
+    if not gaussian and model.sensor_std is not None:
         # Where the last action does not show, its rows go to the dropped prefixes instead, whose
         # look ahead has completed them.
         seen = rounding.observed(model, leaves)

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jempower.base import Model, PyTree
 from jempower.numerics.angles import turns, wrap
+from jempower.numerics.xla import after
 from jempower.quantities import tree
 from jempower.quantities.tree import Node
 
@@ -28,15 +28,6 @@ def observed(model: Model, nodes: Node) -> Float[Array, "sequence observed"]:
     return jax.vmap(lambda state: tree.vector(model.observe(state)))(nodes.state)
 
 
-def _follow(model: Model, state: PyTree, sequence: Int[Array, " step"], nudge: Any = None) -> Node:
-    def step(node: Node, action: Array) -> tuple[Node, None]:
-        if nudge is not None:
-            node = node._replace(state=tree.nudged(node.state, nudge))
-        return tree.advance(model, state, node, action, model.hold), None
-
-    return lax.scan(step, tree.root(model, state), jnp.asarray(model.actions)[sequence])[0]
-
-
 def _distances(model: Model, seen: Array, other: Array) -> Float[Array, "... observed"]:
     offsets = wrap(other - seen, turns(model.observed_periods))
     return jnp.nan_to_num(jnp.abs(offsets / model.sensor_std), nan=1e30, posinf=1e30)
@@ -46,10 +37,11 @@ def in_float64(
     model: Model, state: PyTree, seen: Array, failed: Array, sequences: Array | int
 ) -> Float[Array, ""]:
     """Measured: by these sequences, or by all of this horizon, with the model in float64."""
+    state = after(seen, state)
     if isinstance(sequences, int):
         exact = tree.expand(model, state, sequences)
     else:
-        exact = jax.vmap(_follow, (None, None, 0))(model, state, sequences)
+        exact = jax.vmap(lambda x: tree.follow(model, state, x))(sequences)
     distances = _distances(model, seen.astype(float), observed(model, exact)).max(1)
     distances = jnp.where(exact.failed != failed, 1e30, jnp.where(failed, 0, distances))
     return (MARGIN * distances.max()).astype(jnp.float32)
@@ -69,9 +61,13 @@ def through_sensor(model: Model, nodes: Node, seen: Array) -> Float[Array, ""]:
 
 def amplified(model: Model, state: PyTree, seen: Array, failed: Array, sequences: Array) -> Array:
     """Estimated, where there is no higher precision: by a nudge before every action."""
+    state = after(seen, state)
 
     def moved(direction: Array) -> Array:
-        ends = jax.vmap(_follow, (None, None, 0, None))(model, state, sequences, direction)
+        def move(state: PyTree, action: Array, time: Any) -> PyTree:
+            return model.step(tree.nudged(state, direction * (time % model.hold == 0)), action)
+
+        ends = jax.vmap(lambda x: tree.follow(model, state, x, move))(sequences)
         distances = _distances(model, seen, observed(model, ends))
         return jnp.where((failed | ends.failed)[:, None], 0, distances)
 

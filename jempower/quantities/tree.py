@@ -2,24 +2,28 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
 from jempower.base import Model, PyTree
 from jempower.channels.plans import MOST_POOLED_ROWS
+from jempower.models import propagation
+from jempower.numerics.hashing import numbers_of
 from jempower.numerics.xla import stored
 
 MAX_SEQUENCES = 2**20
 MAX_TREE_ENTRIES = 2**26
 # A state this many roundings from a terminal one may have been put on the wrong side.
 THRESHOLD_ROUNDINGS = 16
+# `move(state, action, time)`: a step along one path of the noise, which all sequences share.
+Move = Callable[[PyTree, Array, Any], PyTree]
 
 
 class Node(NamedTuple):
@@ -27,9 +31,11 @@ class Node(NamedTuple):
 
     state: PyTree  # or its mean
     failed: Bool[Array, "*sequence"]
-    marginal: Bool[Array, "*sequence"]  # whether a rounding may have decided that
+    marginal: Bool[Array, "*sequence"]  # whether a rounding, or the noise, might decide otherwise
     covariance: Float[Array, "*sequence dim dim"] | None = None
-    epistemic: Float[Array, "*sequence dim"] | None = None  # variance, summed over the steps
+    # Summed over the steps: for a learned model the epistemic variance, and for a simulator the
+    # share of the variance that came about nonlinearly.
+    excess: Float[Array, "*sequence dim"] | None = None
 
 
 def count_sequences(actions: int, horizon: int, dims: int = 1, way_out: str = "") -> int:
@@ -75,7 +81,7 @@ def size_of(state: PyTree) -> int:
 
 def vector(tree: PyTree) -> Float[Array, " number"]:
     """All the numbers of a state or an observation."""
-    return ravel_pytree(jax.tree.map(lambda x: jnp.asarray(x, float), tree))[0]
+    return jnp.concatenate([jnp.asarray(x, float).ravel() for x in numbers_of(tree)])
 
 
 def nudged(state: PyTree, roundings: Any) -> PyTree:
@@ -116,13 +122,17 @@ def _judged(model: Model, before: Node, after: Node, start: PyTree) -> Node:
     if not model.can_fail:
         return after
     fails = model.has_failed(after.state)
-    marginal = after.covariance is None and ~before.failed & _is_marginal(model, after.state, fails)
+    if after.covariance is None:
+        marginal = ~before.failed & _is_marginal(model, after.state, fails)
+    else:
+        near = propagation.within_reach(*lax.stop_gradient((after.state, after.covariance)))
+        marginal = ~before.failed & (jax.vmap(model.has_failed)(near) != fails).any()
     failed = before.failed | fails
     state = jax.tree.map(
         functools.partial(jnp.where, failed), lax.stop_gradient(start), after.state
     )
     covariance = None if after.covariance is None else jnp.where(failed, 0, after.covariance)
-    return Node(state, failed, before.marginal | marginal, covariance, after.epistemic)
+    return Node(state, failed, before.marginal | marginal, covariance, after.excess)
 
 
 def root(model: Model, state: PyTree, gaussian: bool = False) -> Node:
@@ -130,50 +140,76 @@ def root(model: Model, state: PyTree, gaussian: bool = False) -> Node:
     node = _judged(model, node, node, state)._replace(state=state)
     if not gaussian:
         return node
-    return node._replace(covariance=jnp.diag(0 * state), epistemic=0 * state)
+    return node._replace(covariance=jnp.diag(0 * state), excess=0 * state)
 
 
-def _repeat(count: int, function: Any, value: Any) -> Any:
+def _repeat(count: int, function: Callable[[Any, Any], Any], value: Any) -> Any:
     if count < 2:
-        return function(value) if count else value
-    return lax.fori_loop(0, count, lambda _, x: function(x), value)
+        return function(0, value) if count else value
+    return lax.fori_loop(0, count, function, value)
 
 
-def advance(model: Model, start: PyTree, node: Node, action: Array, hold: int) -> Node:
-    """One node without noise, after holding an action for so many steps."""
+def advance(
+    model: Model, start: PyTree, node: Node, action: Array, hold: int, move: Move | None = None
+) -> Node:
+    """One node after holding an action for so many steps, by `move` or else without noise."""
 
-    def step(node: Node) -> Node:
-        return _judged(model, node, node._replace(state=model.step(node.state, action)), start)
+    def step(tick: Any, node: Node) -> Node:
+        if move is None:
+            return _judged(model, node, node._replace(state=model.step(node.state, action)), start)
+        return _judged(model, node, node._replace(state=move(node.state, action, tick)), start)
 
     return _repeat(hold, step, node)
 
 
-def children(model: Model, start: PyTree, parents: Node, hold: int) -> Node:
+def at_level(move: Move | None, level: Any, hold: int) -> Move | None:
+    """The move whose time counts from the start of this level."""
+    return move and (lambda state, action, tick: move(state, action, level * hold + tick))
+
+
+def follow(model: Model, state: PyTree, sequence: Array, move: Move | None = None) -> Node:
+    """The end of one sequence of action indices."""
+
+    def step(node: Node, at: tuple[Array, Array]) -> tuple[Node, None]:
+        own = at_level(move, at[0], model.hold)
+        return advance(model, state, node, at[1], model.hold, own), None
+
+    steps = jnp.arange(len(sequence)), jnp.asarray(model.actions)[sequence]
+    return lax.scan(step, root(model, state), steps)[0]
+
+
+def children(
+    model: Model, start: PyTree, parents: Node, hold: int, move: Move | None = None
+) -> Node:
     """Each parent's, in order of their action."""
     count, actions = model.num_actions, jnp.asarray(model.actions)
     taken = actions[np.arange(len(parents.failed) * count) % count]
     if parents.covariance is None:
         # Unless they are stored, each parent would be fetched again for every operation.
         nodes, taken = stored((jax.tree.map(lambda x: x.repeat(count, 0), parents), taken))
-        return jax.vmap(lambda node, action: advance(model, start, node, action, hold))(
+        return jax.vmap(lambda node, action: advance(model, start, node, action, hold, move))(
             nodes, taken
         )
 
     def branch(node: Node, actions: Array) -> Node:
         """One step under several actions, which may share their work."""
-        means, covariances, epistemic = model.branch(node.state, node.covariance, actions)
+        means, covariances, excess = model.branch(node.state, node.covariance, actions)
         flags = (x.repeat(len(actions)) for x in node[1:3])
-        after = Node(means, *flags, covariances, node.epistemic + epistemic)  # type: ignore[call-arg]
+        after = Node(means, *flags, covariances, node.excess + excess)  # type: ignore[call-arg]
         return jax.vmap(lambda child: _judged(model, node, child, start))(after)
 
     def level(nodes: Node, actions: Array, axis: int | None) -> Node:
         found = jax.vmap(branch, (0, axis))(nodes, actions)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
 
-    return _repeat(hold - 1, lambda x: level(x, taken[:, None], 0), level(parents, actions, None))
+    return _repeat(
+        hold - 1, lambda _, x: level(x, taken[:, None], 0), level(parents, actions, None)
+    )
 
 
-def expand(model: Model, state: PyTree, horizon: int, gaussian: bool = False) -> Node:
+def expand(
+    model: Model, state: PyTree, horizon: int, gaussian: bool = False, move: Move | None = None
+) -> Node:
     """Simulate every sequence, in groups of one size, so that the step is compiled only once.
 
     A level overwrites the one before from its end, since no node comes before its parent.
@@ -181,8 +217,8 @@ def expand(model: Model, state: PyTree, horizon: int, gaussian: bool = False) ->
     count, first = model.num_actions, root(model, state, gaussian)
     levels, hold = (1, horizon * model.hold) if count == 1 else (horizon, model.hold)
 
-    def turns(size: int) -> list[int]:
-        return [n for k in range(levels) for n in range(0, count**k, size)[::-1]]
+    def turns(size: int) -> list[tuple[int, int]]:
+        return [(k, n) for k in range(levels) for n in range(0, count**k, size)[::-1]]
 
     # The largest group that the first levels, which do not fill it, waste little of.
     size, waste = 1, 1.02 if model.learned else 1.15
@@ -192,10 +228,11 @@ def expand(model: Model, state: PyTree, horizon: int, gaussian: bool = False) ->
     ):
         size *= count
 
-    def grow(nodes: Node, at: Array) -> tuple[Node, None]:
+    def grow(nodes: Node, turn: Array) -> tuple[Node, None]:
+        at, own = turn[1], at_level(move, turn[0].astype(int), hold)
         parents = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, size), nodes)
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=at * count, axis=0)
-        return jax.tree.map(put, nodes, stored(children(model, state, parents, hold))), None
+        return jax.tree.map(put, nodes, stored(children(model, state, parents, hold, own))), None
 
     nodes = jax.tree.map(lambda x: jnp.broadcast_to(x, (count**levels, *jnp.shape(x))), first)
     return lax.scan(grow, nodes, np.array(turns(size), np.uint32))[0]

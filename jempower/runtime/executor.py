@@ -21,12 +21,16 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, Quantity, Result, Status, invalidate
+from jempower.base import AnyArray, Model, PyTree, Quantity, Result, Status, invalidate, widened
 from jempower.numerics import envelope, float64
 from jempower.numerics.programs import Facts
 from jempower.runtime import batching, devices, kernels, workers
 
 MAX_ROUNDS = 10
+NO_GRADIENT = (
+    "this value has no gradient here: it is sampled, and a failure, a jump or a discrete outcome "
+    "lies within the noise's reach. Take finite differences with one key"
+)
 REMEDIES = (Status.PLAN_TOO_SMALL, "fallback"), (Status.PRECISION_LIMIT, "wide")
 # A job's plans are chosen for this many of its states.
 PILOT = 64
@@ -88,6 +92,10 @@ class Planned(Quantity):
         """Whether `solve` is as fast when it is compiled quickly."""
         return False
 
+    def carried_over(self, problems: batching.Batch, result: Result) -> Result:
+        """A blank result with what is known before solving, which a fallback would not find."""
+        return result
+
     def condense(self, problem: PyTree, weights: np.ndarray) -> np.ndarray:
         """A concrete state's weights, gathered on one row for each distinct outcome."""
         return weights
@@ -101,6 +109,7 @@ class Shared(NamedTuple):
     bits: float64.Bits | None  # of the model, if its rounding is measured
     key: AnyArray
     tol: AnyArray
+    fallback_tol: AnyArray = None  # if it differs
 
 
 class Member(NamedTuple):
@@ -162,8 +171,10 @@ def _start_prepared(tol: Array, problem: PyTree, plan: Any, *methods: Callable) 
     return methods[1](problem, plan)
 
 
-def _answer(shared: Shared, one: Member, *, aim: float) -> Result:
-    return _walk(shared, one, _prepare(shared, one), aim)
+def _answer(shared: Shared, one: Member, *, aim: float) -> tuple[Result, Array]:
+    """Also whether it lacks a gradient."""
+    problem = _prepare(shared, one)
+    return _walk(shared, one, problem, aim), shared.quantity.lacks_gradient(problem, shared.tol)
 
 
 def _walk(
@@ -177,6 +188,7 @@ def _walk(
         return _typed(operand[0].solve(operand[1], plan, operand[2], None)[0])
 
     operand, result = (quantity, problem, shared.tol), None
+    deferred = jnp.asarray(quantity.defers(lax.stop_gradient(problem), shared.tol))
     own_gradient = type(quantity).with_gradient is not Quantity.with_gradient
     if len(plans) == 1 and not own_gradient:
         result = solve(plans[0], operand)
@@ -184,19 +196,26 @@ def _walk(
         branch = batching.only_if if own_gradient else _differentiable_if
         operand = lax.stop_gradient(operand) if own_gradient else operand
         for plan in plans:
-            missed = result is None or result.status == Status.PLAN_TOO_SMALL
+            missed = result is None or (result.status == Status.PLAN_TOO_SMALL) & ~deferred
             result = branch(missed, functools.partial(solve, plan), operand, result)
     assert result is not None
     if own_gradient:
         result = quantity.with_gradient(problem, result, lax.stop_gradient(shared.tol), plans)
     result = _trimmed(result, quantity)
     if quantity.fallback is not None and most_plans is None:
-        result = _differentiable_if(
-            result.status == Status.PLAN_TOO_SMALL,
-            lambda operand: _answer(*operand, aim=aim),
-            (shared._replace(quantity=quantity.fallback), one),
-            result,
-        )
+        old, other = result, quantity.fallback
+        tol = shared.tol if shared.fallback_tol is None else shared.fallback_tol
+        aim = aim if shared.fallback_tol is None else other.default_tol
+
+        def fall_back(operand: tuple) -> Result:
+            found = _answer(*operand, aim=aim)[0]
+            return dataclasses.replace(found, uncertainty=None, ceiling=None)
+
+        plain = dataclasses.replace(old, uncertainty=None, ceiling=None)
+        operand = Shared(other, shared.model, None, shared.key, tol), one._replace(bits=None)
+        missed = deferred | (old.status == Status.PLAN_TOO_SMALL)
+        result = _differentiable_if(missed, fall_back, operand, plain)
+        result = dataclasses.replace(result, uncertainty=old.uncertainty)
     return result
 
 
@@ -252,7 +271,10 @@ class Executor:
         measured = method.measures_rounding and self._widens and devices.platform() != "tpu"
         measured &= not self.facts.one_at_a_time
         bits = float64.Bits.of(self.model) if measured else None
-        self._shared = Shared(method, self.model, bits, self.key, self.tol)
+        looser = None
+        if tol is None and method.fallback and method.fallback.default_tol > method.default_tol:
+            looser = np.float64(method.fallback.default_tol)
+        self._shared = Shared(method, self.model, bits, self.key, self.tol, looser)
         self.is_traced = checks.is_traced(self._shared)
         self._each, self._lanes = method.sizes()
         self.grain = getattr(method, "grain", min(batching.BLOCK, self._each))
@@ -304,7 +326,10 @@ class Executor:
         """One state's result as JAX arrays. Pure and differentiable."""
         aim = self.method.default_tol if checks.is_traced(self.tol) else float(self.tol)
         one = self._members(state, {}, 0)
-        result = kernels.Call(_answer, self._shared, one, aim=aim).run()
+        result, lacks = kernels.Call(_answer, self._shared, one, aim=aim).run()
+        if type(self.method).lacks_gradient is not Quantity.lacks_gradient:
+            value = envelope.refused_if(lacks, result.value, NO_GRADIENT)
+            result = dataclasses.replace(result, value=value)
         if checks.is_traced(self.tol):
             result = invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         if (sequences := self.method.sequences) is not None and result.distribution is not None:
@@ -366,7 +391,7 @@ class Executor:
                     own = jax.tree.map(lambda x, part=part: x[part], (states, swept, numbers))
                     with self._setting(remedy):
                         found = other.batch(*own, weights, condensed)  # type: ignore[call-arg]
-                    result = _put(result, part, found)
+                    result = put(result, part, found)
         return result
 
     @contextlib.contextmanager
@@ -386,7 +411,8 @@ class Executor:
         quantity = self.method.fallback if remedy == "fallback" else quantity if helps else None
         with self._lock, self._setting(remedy):
             if remedy not in self._others:
-                found = quantity and Executor(quantity, model, state, self.tol, self.key)
+                tol = self._shared.fallback_tol if remedy == "fallback" else None
+                found = quantity and Executor(quantity, model, state, tol or self.tol, self.key)
                 self._others[remedy] = found
         return self._others[remedy]
 
@@ -431,7 +457,13 @@ class Executor:
             problem = kernels.Call(_prepare, self._shared, _flat(batch.arrays)).shapes()
             self._menu = method.plans(problem, tol)
         menu: Any = self._menu
+        if isinstance(method, Planned) and method.fallback is not None:
+            deferred = np.asarray(method.defers(batch.arrays, tol))[batch.places]
+            result.status[deferred], pending = Status.PLAN_TOO_SMALL, pending[~deferred]
+            result = method.carried_over(batch, result)
         for round_ in range(MAX_ROUNDS if isinstance(method, Planned) else len(menu)):
+            if not len(pending):
+                break
             if isinstance(method, Planned):
                 plans, chosen = method.choose(batch, pending, tol, menu, round_)
             else:
@@ -443,10 +475,9 @@ class Executor:
                     result = (
                         found
                         if len(members) == count and not round_
-                        else _put(result, members, found)
+                        else put(result, members, found)
                     )
-            if not len(pending := pending[result.status[pending] == Status.PLAN_TOO_SMALL]):
-                break
+            pending = pending[result.status[pending] == Status.PLAN_TOO_SMALL]
         return result
 
     def _solve(
@@ -466,7 +497,7 @@ class Executor:
         return _trimmed(found, self.method)
 
 
-def _put(whole: Result, members: np.ndarray, part: Result) -> Result:
+def put(whole: Result, members: np.ndarray, part: Result) -> Result:
     """`whole` with these members' results, where those are no worse."""
     worse = (part.status == Status.PLAN_TOO_SMALL) & (
         whole.error[members] < np.nan_to_num(part.error, nan=np.inf)
@@ -477,6 +508,8 @@ def _put(whole: Result, members: np.ndarray, part: Result) -> Result:
         if new is not None:
             if fields[name] is None:
                 fields[name] = np.zeros((len(whole.value), *new.shape[1:]), new.dtype)
+            if new.ndim > 1 and (width := max(new.shape[1], fields[name].shape[1])):
+                fields[name], new = (widened(x, width, name) for x in (fields[name], new))
             fields[name][members] = new
     whole.error[members] += np.abs(whole.value[members] - part.value)  # if it was narrowed
     return Result(**fields)

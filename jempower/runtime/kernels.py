@@ -7,8 +7,9 @@ kernel gets a function of its own, and only those that were used last are kept.
 
 import collections
 import functools
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -110,3 +111,9 @@ def kernel(function: Callable) -> Callable:
         return Call(function, *arguments, **static).run()
 
     return run
+
+
+def ahead(calls: Iterable[Call]) -> Iterator[Any]:
+    """Their results. Each runs while the one before is being used."""
+    launched = itertools.chain((call.run() for call in calls), [None])
+    return (result for result, _ in itertools.pairwise(launched))

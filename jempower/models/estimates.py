@@ -3,11 +3,9 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import xlogy
 
 from jempower.base import AnyArray
 from jempower.models.sparse import SparseRows, compressed
-from jempower.models.tabular import TabularMDP
 
 # An action that was tried this often has half the say that it ever gets.
 HALF_SAY = 8
@@ -77,18 +75,18 @@ def _frequencies(counts: Any, actions: int) -> Any:
     return table
 
 
-def table(counts: Any, corrected: bool, **options: Any) -> TabularMDP:
-    """The model that sparse [pair, next state] counts give."""
+def table(counts: Any, corrected: bool) -> SparseRows:
+    """The transitions that sparse [pair, next state] counts give."""
     actions = counts.shape[0] // counts.shape[1]
     rows = _frequencies(_shrunk(counts, actions) if corrected else counts, actions)
     name = "the counts of pair {}".format
-    return TabularMDP(
-        SparseRows.of(np.diff(rows.indptr), rows.indices, rows.data, rows.shape[1], name), **options
-    )
+    return SparseRows.of(np.diff(rows.indptr), rows.indices, rows.data, rows.shape[1], name)
 
 
 def scores(counts: Any, truth: Any) -> dict[str, float]:
     """Of the raw frequencies, against the true sparse table. See docs/exploration.md."""
+    from scipy.special import xlogy
+
     estimate = _frequencies(counts, counts.shape[0] // counts.shape[1])
     true, tried = truth.tocoo(), counts.sum(1) > 0
     guesses = np.where(tried[true.row], estimate[true.row, true.col], 1 / counts.shape[1])
