@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,7 +15,8 @@ from jaxtyping import Array, ArrayLike, Bool
 from jempower.numerics.programs import Facts, Program, is_key
 
 # Kernels return JAX arrays, and calls that finish on the host return NumPy arrays.
-AnyArray = PyTree = Any
+AnyArray: TypeAlias = Any
+PyTree: TypeAlias = Any
 # `function(model, state, *arguments)` and its arguments, to run on the float64 model and state.
 InFloat64 = Callable[..., Any]
 
@@ -185,7 +186,7 @@ class Model(eqx.Module):
     state_ndim: ClassVar[int | None] = None
     learned: ClassVar[bool] = False
 
-    # Equinox would make a pytree of each method that is looked up, which doubles a small call's time.
+    # Equinox would make a pytree of each method that is looked up, which doubles small calls' time.
     __getattribute__ = object.__getattribute__
 
     def __getattr__(self, name: str) -> Any:
@@ -269,7 +270,7 @@ class Model(eqx.Module):
         return self, program.facts._replace(one_precision=True, draws=program.inputs_of()[-1])
 
     def successors(self, state: PyTree, action: Any, key: Array, count: int) -> tuple[PyTree, Any]:
-        """Next states along a leading axis, and weights that make a mean over them an expectation."""
+        """Next states along a leading axis, and their weights in an expectation."""
         after = jax.vmap(self.sample, (None, None, 0))(state, action, jax.random.split(key, count))
         return after, np.full(count, 1 / count)
 

@@ -144,7 +144,7 @@ def noisy_line(seed):
 
 
 def four_rooms(**changes):
-    """gymnax's world, its parameters, all its states, and its exact table with the goal absorbing."""
+    """gymnax's world, its parameters, its states, and its exact table with the goal absorbing."""
     import gymnax
     import jax
 

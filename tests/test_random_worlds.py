@@ -115,7 +115,7 @@ def within(result, exact, slack=0.0):
             0.9036,
         ),
     ],
-    ids="cliff ledge wall double-well pendulum gusts angle far-away".split(),
+    ids=["cliff", "ledge", "wall", "double-well", "pendulum", "gusts", "angle", "far-away"],
 )
 def test_noisy_systems_have_their_true_values(make, state, horizon, truth):
     assert within(jem.empowerment(make(), state, horizon), truth)

@@ -85,7 +85,7 @@ class Common(NamedTuple):
         return self._on(stored(jnp.exp(-0.5 * self.mixture.separations())), MOST_SETS)
 
     def refine(self, channel: Factorised, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
-        """The bounds by fresh sets of points, as many as `tol` needs, and the error left in them."""
+        """The bounds by fresh sets of points, as many as `tol` needs, and the error left."""
         weights = bounds.distribution
         fitted = jnp.where(self.mixture.active, bounds.divergences - bounds.lower, 0)
 

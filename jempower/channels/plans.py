@@ -151,7 +151,9 @@ def _points(rows: Any, like: Mixture, aim: float, limit: float = MAX_ENTRIES) ->
 
 def _common(aim: float) -> int:
     """Common points in a set that usually meet `aim`."""
-    return int(FEWEST_COMMON * 4 ** max(math.ceil(math.log(4e-3 / aim, 2.5)), -int(aim >= ROUGH_TOL)))
+    return int(
+        FEWEST_COMMON * 4 ** max(math.ceil(math.log(4e-3 / aim, 2.5)), -int(aim >= ROUGH_TOL))
+    )
 
 
 def _microseconds(like: Mixture, rows: Any, points: Any, near: Any, shared: Any, cells: Any) -> Any:

@@ -76,7 +76,7 @@ def _solve_dense(channels: list[Any], shape: tuple[int, int], each: int, tol: np
 
 
 def _shapes(heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """[channel, 2]: the shape to pad each to. Those that are too few to repay a kernel share one."""
+    """[channel, 2]: the shape to pad each to. Those too few to repay a kernel share one."""
     shapes = np.column_stack([bucket(heights, HEIGHTS), bucket(widths, WIDTHS)])
     kinds, numbers = np.unique(shapes, axis=0, return_inverse=True)
     counts = np.bincount(numbers)

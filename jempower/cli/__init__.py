@@ -19,8 +19,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 ModelName = Annotated[
     str,
     Argument(
-        help="pendulum, acrobot, cartpole, bicycle, taxi, box, chain, MODEL.nc, MAZE.txt, MAZE.map, "
-        "gym:ID or FILE.py:NAME."
+        help="pendulum, acrobot, cartpole, bicycle, taxi, box, chain, MODEL.nc, MAZE.txt, "
+        "MAZE.map, gym:ID or FILE.py:NAME."
     ),
 ]
 Hold = Annotated[int | None, Option(help="Steps for which each action is repeated.")]

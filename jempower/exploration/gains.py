@@ -117,7 +117,7 @@ def _doubt(weight: Array) -> Array:
 
 
 def surprise_step(same: Array, outcomes: int) -> Array:
-    """How a row's sum of surprises moves when an outcome that was seen `same` times is seen again."""
+    """How a row's sum of surprises moves when an outcome seen `same` times is seen again."""
     weight = same.astype(float) + 1 / outcomes
     return _doubt(weight + 1) - _doubt(weight)
 

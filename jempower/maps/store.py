@@ -68,7 +68,7 @@ def _create(path: Path, job: Job, identity: dict[str, Any], tiles: Tiles) -> Non
             if not (path.is_dir() and any(path.iterdir())):
                 raise
             raise FileExistsError(
-                f"another run has just created {path}; let it finish, or stop it and repeat this one"
+                f"another run has just created {path}; let it finish, or stop it and try again"
             ) from error
 
 

@@ -12,7 +12,7 @@ MAX_STATES, MAX_PAIRS = 10**6, 2**27
 
 
 class Listed(tuple):
-    """States in the order of their numbers. JAX compares it at every call, so that is by identity."""
+    """States in the order of their numbers. JAX compares it at every call: by identity."""
 
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__  # type: ignore[assignment]
 

@@ -49,8 +49,8 @@ def _refuse_a_key(step: Any) -> None:
         x.lower() for x in needed
     }:
         raise TypeError(
-            f"a Simulator's step takes a state and an action, but this one takes ({', '.join(needed)}); "
-            f"for a random step, {RANDOM_STEPS}"
+            f"a Simulator's step takes a state and an action, but this one takes "
+            f"({', '.join(needed)}); for a random step, {RANDOM_STEPS}"
         )
 
 

@@ -101,8 +101,8 @@ class GaussianTree(GaussianChannel):
     @property
     def ceiling_advice(self) -> str:  # type: ignore[override]
         return (self.asked.policy is None) * (
-            "ln(number of distinct outcomes), where the map only counts outcomes: raise sensor_std, "
-            "or add actions"
+            "ln(number of distinct outcomes), where the map only counts outcomes: raise "
+            "sensor_std, or add actions"
         )
 
     @classmethod

@@ -147,7 +147,7 @@ class Linearised(Quantity):
                 jax.eval_shape(lambda: model.step(state, idle_action(model)))
             except (TypeError, IndexError) as error:
                 raise TypeError(
-                    f"power= needs a step that takes any real action, but it fails for floats: {error}"
+                    f"power= needs a step that takes any real action, but floats fail: {error}"
                 ) from error
         method = Linearised(self.horizon, self.power)
         object.__setattr__(method, "entries", entries)

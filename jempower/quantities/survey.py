@@ -1,4 +1,4 @@
-"""The states that lie within some steps of a world's starts, and the counts of their transitions."""
+"""The states within some steps of a world's starts, and the counts of their transitions."""
 
 import functools
 import math

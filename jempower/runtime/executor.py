@@ -34,8 +34,8 @@ NO_GRADIENT = (
 REMEDIES = (Status.PLAN_TOO_SMALL, "fallback"), (Status.PRECISION_LIMIT, "wide")
 # A job's plans are chosen for this many of its states.
 PILOT = 64
-# Above so many numbers, in a small job and in a large one, a kernel spreads over all cores by itself.
-# Threads take turns at it, so that its memory is needed once.
+# Above so many numbers, in a small job and in a large one, a kernel spreads over all cores by
+# itself. Threads take turns at it, so that its memory is needed once.
 SMALL_ENTRIES, LARGE_ENTRIES = 2**19, 2**24
 _large_kernel = threading.Lock()
 

@@ -32,7 +32,7 @@ def with_settings(function: Callable) -> Callable:
 
 
 def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-    """Each task's result. XLA compiles one kernel on about two cores, so more cores can take more."""
+    """Each task's result. XLA compiles one kernel on about two cores, so four can take two."""
     if len(tasks) < 2 or cores() < 4:
         return [task() for task in tasks]
     with ThreadPoolExecutor(cores() // 2) as pool:
