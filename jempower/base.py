@@ -21,6 +21,10 @@ PyTree: TypeAlias = Any
 InFloat64 = Callable[..., Any]
 
 
+# A value that a learned model is more unsure of, in nats, rests on too little data.
+MOST_UNCERTAINTY = 0.2
+
+
 class Status(enum.IntEnum):
     """Why a value does or does not meet its tolerance. The numbers are stored in files."""
 
@@ -108,6 +112,13 @@ class Estimate(eqx.Module):
     def converged(self) -> AnyArray:
         """Whether `error` is within the tolerance asked for. Never true of NaN."""
         return self.status == int(Status.CONVERGED)
+
+    @property
+    def thin(self) -> AnyArray:
+        """Where a learned model had too little data: `uncertainty` is over 0.2 nats."""
+        if (uncertainty := getattr(self, "uncertainty", None)) is None:
+            return np.zeros(np.shape(self.value), bool)
+        return uncertainty > MOST_UNCERTAINTY
 
 
 class Result(Estimate):

@@ -9,6 +9,7 @@ from jempower import storage
 from jempower.base import AccuracyWarning, Estimate, Status
 
 INSIDE = "jempower.", "contextlib"
+THIN = "the data is too thin to trust the value; log more transitions there, or raise sensor_std"
 
 
 def census(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:

@@ -106,10 +106,10 @@ def require_format(attrs: dict, path: str | os.PathLike, kind: str, version: int
     if (found := attrs.get("format")) != kind:
         cause = f"its format attribute is not {kind!r}" if found is None else f"it is a {found}"
         raise ValueError(f"{path} is not a {kind}: {cause}")
-    if (stored := attrs.get("format_version")) != version:
+    if (stored := attrs.get("format_version")) not in range(1, version + 1):
         raise ValueError(
-            f"{path} has format version {stored}, and this jempower reads version {version}; "
-            "upgrade jempower"
+            f"{path} has format version {stored}, and this jempower reads up to version "
+            f"{version}; upgrade jempower"
         )
 
 

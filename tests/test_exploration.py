@@ -159,7 +159,8 @@ def test_few_samples_invent_no_empowerment(samples, invented):
     counts = np.random.default_rng(0).multinomial(samples, jem.systems.chain(100).to_dense())
     counts[50] = 0
     raw, corrected = (
-        estimates.table(sparse.csr_array(counts.reshape(-1, 100)), c) for c in (False, True)
+        jem.TabularMDP(estimates.table(sparse.csr_array(counts.reshape(-1, 100)), c))
+        for c in (False, True)
     )
     assert jem.empowerment(raw, 99, 1).value == pytest.approx(invented, abs=0.15)
     assert jem.empowerment(corrected, 99, 1).value < 0.02

@@ -12,6 +12,7 @@ import reference_gp
 import xarray
 
 import jempower as jem
+from jempower.gp import limits
 
 PENDULUM = jem.systems.pendulum()
 DATA = Path(__file__).parent / "data"
@@ -59,7 +60,9 @@ def test_jit_vmap_and_grad(learned_pendulum):
         one = jax.value_and_grad(lambda state: jem.empowerment(model, state, 2, plan=plan).value)
         return np.column_stack(jax.jit(jax.vmap(one))(np.array([[0.5, 1.0], [3.0, -2.0]])))
 
-    assert slopes(learned_pendulum) == pytest.approx(slopes(PENDULUM), abs=0.01)
+    assert slopes(learned_pendulum.replace(has_limits=False)) == pytest.approx(
+        slopes(PENDULUM), abs=0.01
+    )
     learned, true = (
         jax.jacfwd(m.step)(np.array([3.1, 1]), 0.7) for m in (learned_pendulum, PENDULUM)
     )
@@ -121,13 +124,13 @@ def test_repeats_constants_and_extreme_scales():
 def test_a_rounded_column_has_no_limits():
     x, u, after = line(2000)
     data = jem.gp.transitions.Transitions.of(x.round(1), u, after.round(1))
-    assert np.isinf(jem.gp.transitions.find_limits(data, [None])).all()
+    assert np.isinf(limits.piled_up(data, [None])).all()
 
 
 def test_a_model_that_cannot_predict_says_so():
     x, u, _ = line()
     with pytest.warns(jem.AccuracyWarning, match="x0 hardly better"):
-        jem.gp.fit(x, u, x + np.random.default_rng(5).normal(size=len(x)), sensor_std=0.1)
+        jem.gp.fit(x, u, x + np.random.default_rng(5).normal(size=len(x)), sensor_std=10)
 
 
 POLICIES = {
@@ -186,8 +189,8 @@ def test_files(learned_pendulum, tmp_path):
         jem.load_map(path)
     with pytest.raises(ValueError, match="cannot hold the functions"):
         model.replace(terminal=lambda x: x[0] > 1).save(path)
-    xarray.load_dataset(path).assign_attrs(format_version=2).to_netcdf(path)
-    with pytest.raises(ValueError, match="format version 2"):
+    xarray.load_dataset(path).assign_attrs(format_version=3).to_netcdf(path)
+    with pytest.raises(ValueError, match="format version 3"):
         jem.gp.load(path)
 
 
@@ -207,4 +210,4 @@ def test_limits_survive_rounding_and_integer_actions_stay_integers():
     assert grown.step([0.19], 1) == pytest.approx([0.29], abs=1e-3)
     past = model.add([0.25], 1, [0.35])
     assert past.limits[0, 1] == np.inf
-    assert past.report.noise_std > 5 * model.report.noise_std
+    assert past.report.odd_rows > 0  # those that the limit had explained

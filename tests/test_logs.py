@@ -43,6 +43,9 @@ def read(tmp_path):
         lambda text: text.replace(",", " , "),
         lambda text: "Run 3, x of the cart\n\n" + text.replace("\n", "\n,,,\n\n"),
         lambda text: text.replace("\n", ",\n"),
+        lambda text: text.replace(
+            "\n", "\n" + ",".join(["[m]"] * text.split()[0].count(",")) + ",N\n", 1
+        ),
         lambda text: "# " + text.replace("x,u", 'x (m/s),"u"'),
     ],
 )
@@ -65,9 +68,14 @@ def test_time_orders_the_rows(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (SERIES.replace("2.5", "NaN"), "line 3, column 'x': 'NaN' is not a finite number"),
-        ("x,u,episode\n0,1,1\n#N/A,1,1\n2,1,1\n", "line 3, column 'x': '#N/A'"),
-        (SERIES.replace("1.5,1", "1.5,"), "line 2, column 'u': the cell is empty"),
+        (SERIES.replace("2.5", "inf"), "line 3, column 'x': 'inf' is not a finite number"),
+        ('x,u,episode,note\n0,1,1,"a\nb"\n#REF!,1,1,c\n', "line 4, column 'x': '#REF!'"),
+        (
+            "x,u,next_x\n" + "1,1,2\n1,,2\n" * 5,
+            "line 3, column 'u': the cell is empty.* 5 of the 10",
+        ),
+        (ROWS.replace("\n", ",1\n").replace("x,1", "x,done"), "--terminated done or"),
+        (ROWS.replace("\n", ",2\n").replace("x,2", "x,terminated"), "line 2.*neither true nor"),
         (SERIES.replace(",x,", ",y,"), "no column 'x'; its columns are 'episode', 'time', 'y'"),
         (SERIES.replace("time", "x"), "2 columns named 'x'"),
         (SERIES.replace("2.5", "2,5"), "line 3: 5 cells"),

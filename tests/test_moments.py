@@ -13,6 +13,7 @@ import reference_gp
 import jempower as jem
 from jempower.gp import conditioning
 from jempower.gp.dynamics import Dynamics
+from jempower.gp.learning import Fit, Recipe
 from jempower.gp.posterior import Hyperparameters
 from jempower.gp.transitions import Transitions
 from jempower.models import propagation
@@ -30,7 +31,7 @@ def test_published_value():
     packed = float64.pack(conditioning.condition(data, [None], hyper, limits, most_centres=8)[0])
     for wide, tol in (False, 2e-7), (True, 1e-9):
         with jax.enable_x64(wide):
-            found = Dynamics((None,)).exact(packed, 0.3 * ones, 0.5 * np.eye(1), jnp.zeros(1))
+            found = Dynamics((None,)).exact(packed, 0.3 * ones, 0.5 * np.eye(1), *jnp.zeros((2, 1)))
         mean, variance, cross = (float(x.ravel()[0]) for x in found)
         change = mean - 0.3, variance - 2 * cross + 0.5, cross - 0.5
         assert change == pytest.approx((0.2424595413, 0.3630552661, 0.3767286767), abs=2 * tol)
@@ -55,19 +56,12 @@ def four_dimensions(max_centres):
         lengths, np.array([1, 0.5, 1, 20]), np.full(4, 0.05), rng.normal(size=4)
     )
     limits = np.array([[-np.inf] * 4, [np.inf] * 4])
-    posterior, _ = conditioning.condition(
+    posterior, *_ = conditioning.condition(
         data, periods, hyper, limits, most_centres=max_centres, fewest_centres=128
     )
-    return jem.gp.LearnedModel(
-        Dynamics(periods),
-        u[:2],
-        sensor_std=1,
-        periods=periods,
-        params=float64.pack(posterior),
-        log=jem.gp.model.Stored.of(data),
-        report=None,
-        recipe=jem.gp.model.Recipe(False, max_centres, False),
-    )
+    recipe, marks = Recipe(False, max_centres, False), np.zeros(120, np.uint8)
+    fit = Fit(Dynamics(periods), recipe, data, marks, posterior, None)
+    return jem.gp.LearnedModel(actions=u[:2], sensor_std=1, **fit.parts())
 
 
 @pytest.mark.parametrize("max_centres", [128, 40], ids=["exact", "sparse"])

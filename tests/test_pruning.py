@@ -52,7 +52,7 @@ def test_statuses_in_a_map():
 def test_process_noise_and_gradients():
     def value(std):
         return jem.empowerment(
-            walk(process_std=std), [0.0], 12, budget=25, plan=jem.Plan(lattice=(48,))
+            walk(process_std=std), [0.0], 12, tol=1e-3, budget=25, plan=jem.Plan(lattice=(48,))
         ).value
 
     def exact(std):

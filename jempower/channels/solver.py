@@ -96,7 +96,7 @@ def blahut_arimoto(
             proposes weights for the upper bound. Weights that are left out must not affect it. By
             default d itself steers.
         forecast: A guess at d - sum(p * d) for `start`, to climb by before the first evaluation.
-            NaN if             there is none.
+            NaN if there is none.
         max_iterations: The most evaluations of the bounds.
         accelerate: If false, run the textbook update, and stop when the information changes by
             less than `gap`. That is no bound on the error.

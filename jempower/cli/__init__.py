@@ -150,7 +150,23 @@ def fit(
     ] = None,
     angle: Annotated[
         list[str] | None,
-        Option(metavar="NAME[=PERIOD]", help="A state column that is an angle. Repeatable."),
+        Option(
+            metavar="NAME[=PERIOD]",
+            help="A state column that is an angle; or NAME=COS:SIN to join two. Repeatable.",
+        ),
+    ] = None,
+    terminated: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The column that marks failures, or none. Default: terminated."
+        ),
+    ] = None,
+    fail: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=LOW:HIGH", help="A state fails outside these bounds. Repeatable."),
+    ] = None,
+    lags: Annotated[
+        int | None, Option(help="Earlier steps that the next state depends on. Default: as found.")
     ] = None,
     limit: Annotated[
         list[str] | None,
@@ -167,8 +183,12 @@ def fit(
         ),
     ] = None,
     process_noise: Annotated[
-        bool, Option("--process-noise", help="The scatter is the system's, not the measurements'.")
-    ] = False,
+        bool | None,
+        Option(
+            "--process-noise/--measurement-noise",
+            help="Whose the scatter is: the system's, or the measurements'. Default: as found.",
+        ),
+    ] = None,
     max_centres: Annotated[int, Option(help="The most inducing points.")] = 1024,
     check_excitation: Annotated[
         bool, Option(help="Refuse a log whose actions are a function of the state.")

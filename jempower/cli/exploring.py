@@ -126,7 +126,7 @@ def run(request: Request) -> None:
         _write(results, out, picture)
         print(f"wrote {out} and {picture}")
     learned = results["optimistic"].learned[0] if "optimistic" in results else None
-    if learned is not None and learned.terminal is None and learned.sensor is None:
+    if learned is not None and learned.terminal is None and learned.sees_state:
         learned.save(model_file)
         print(f"wrote {model_file}, the first seed's learned model")
     if interrupted:

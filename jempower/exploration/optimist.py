@@ -17,7 +17,8 @@ from jempower.exploration.outline import outline_of
 from jempower.exploration.tabular import Explorer
 from jempower.gp import transitions
 from jempower.gp.dynamics import Dynamics
-from jempower.gp.model import LearnedModel, Recipe, learn
+from jempower.gp.learning import Recipe, learn
+from jempower.gp.model import LearnedModel
 from jempower.gp.transitions import Transitions
 from jempower.models.simulator import Simulator
 from jempower.quantities import tree
@@ -93,13 +94,10 @@ class Optimist(Explorer):
             like.periods or (None,) * dims,
             like.names or tuple(f"x{k}" for k in range(dims)),
         )
-        limits = transitions.find_limits(data, periods)
+        marks, most = transitions.marks_of(None, len(data.states)), self.recipe.max_centres
         # With room for all its centres from the start, its kernels are compiled once.
-        parts = learn(
-            data, periods, limits, self.recipe, names, fewest_centres=self.recipe.max_centres
-        )
-        options: dict[str, Any] = like.options() | {"step": Dynamics(periods), "periods": periods}
-        return LearnedModel(**options | parts, recipe=self.recipe)
+        fit = learn(data, marks, Dynamics(periods), self.recipe, names, fewest_centres=most)
+        return LearnedModel(**like.options() | fit.parts())
 
     def _learn(self, memory: Experience, transition: tuple) -> Experience:
         if memory.model is None:
@@ -112,7 +110,7 @@ class Optimist(Explorer):
         count = len(model.transitions.states)
         if count - memory.fitted < max(self.refit_every, REFIT_GROWTH * memory.fitted):
             return memory._replace(model=model)
-        return memory._replace(model=model.relearned(model.transitions, search=True), fitted=count)
+        return memory._replace(model=model.relearned(), fitted=count)
 
     @checks.standard_promotion()
     def step(self, memory: Experience, state: Any) -> tuple[Experience, Decision]:
@@ -127,6 +125,9 @@ class Optimist(Explorer):
             decision = Decision(actions[index], index, self.horizon * np.log(len(actions)))
         else:
             ready = memory.model.ready(state)[0]
+            object.__setattr__(
+                ready, "has_limits", False
+            )  # Its scores are too rough to need samples.
             key, decision = _decide(ready, memory.key, state, horizon=self.horizon)
         return memory._replace(
             last=(state, np.ravel(actions[int(decision.index)])), key=key

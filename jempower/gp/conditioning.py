@@ -1,12 +1,12 @@
 """From data and hyperparameters to a posterior, on the host, in time linear in the rows.
 
 Centres are picked from the data by a pivoted Cholesky factorisation, until the rest add nothing or
-there is no more room. In the first case the posterior is the exact one. In the second, what the
-centres leave unexplained of each row counts as noise (Snelson and Ghahramani's FITC).
+there is no more room. What the centres leave unexplained of each row counts as noise (Snelson and
+Ghahramani's FITC). In the first case that is at most a hundredth of the noise's variance.
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -29,6 +29,17 @@ class HeldOut(NamedTuple):
     rmse: float
     change_std: float
     coverage: float  # of the 95% intervals
+
+
+class Residuals(NamedTuple):
+    """[row, dim]: each change less its prediction from the other rows, and the expected size."""
+
+    errors: np.ndarray
+    stds: np.ndarray
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.errors / self.stds
 
 
 def _kernel(x: np.ndarray, z: np.ndarray, amplitude: float) -> np.ndarray:
@@ -97,12 +108,23 @@ class _Process:
         both = linalg.solve_triangular(self.factor, both, lower=True, trans="T")
         return both[:, 0], both[:, 1:].T
 
-    def test(self, evidence: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """[2, row]: errors of prediction, and the deviations that were expected of them."""
-        mean, factor = self.solve(evidence)
-        white, variances = self.features(x)
-        variances += (linalg.solve_triangular(factor, white, lower=True) ** 2).sum(0)
-        return np.array([y - mean @ white, np.sqrt(variances)])
+    def test(
+        self, evidence: np.ndarray, x: np.ndarray, y: np.ndarray, own: Any = False
+    ) -> np.ndarray:
+        """[2, row]: errors of prediction, and the deviations that were expected of them.
+
+        Rows that are the evidence's `own` are predicted as if they were not.
+        """
+        (mean, factor), found = self.solve(evidence), []
+        for start in range(0, len(x), CHUNK):
+            white, variances = self.features(x[start : start + CHUNK])
+            doubt = (linalg.solve_triangular(factor, white, lower=True) ** 2).sum(0)
+            found.append([y[start : start + CHUNK] - mean @ white, variances, doubt])
+        errors, variances, doubt = np.hstack(found)
+        gain = 1 / np.maximum(1 - doubt / variances, 1e-9)
+        return np.where(
+            own, [errors * gain, (variances * gain) ** 0.5], [errors, (variances + doubt) ** 0.5]
+        )
 
 
 def _held_out(process: _Process, blocks: list, evidence: list[np.ndarray]) -> HeldOut:
@@ -125,12 +147,17 @@ def condition(
     *,
     most_centres: int,
     fewest_centres: int = 0,
+    used: np.ndarray | None = None,
     test: bool = False,
-) -> tuple[Posterior, list[HeldOut]]:
-    """The posterior, padded to at least `fewest_centres`, and with `test` each output's scores."""
-    inputs, changes, free = data.inputs(periods), data.changes(periods), data.free(limits)
+) -> tuple[Posterior, list[HeldOut], Residuals]:
+    """The posterior of the `used` changes, padded to at least `fewest_centres`.
+
+    The scores and the residuals are empty without `test`.
+    """
+    inputs, changes = data.inputs(periods), data.changes(periods)
+    free = data.free(limits) if used is None else used
     columns = gp.columns(periods, hyper.lengths.shape[1])
-    parts, scores = [], []
+    parts, scores, residuals = [], [], []
     for k, (lengths, amplitude, noise, offset) in enumerate(zip(*hyper, strict=True)):
         rows, y = inputs[free[:, k]], changes[free[:, k], k] - offset
         x = (rows - rows[0]) / lengths[columns]
@@ -141,6 +168,8 @@ def condition(
         parts.append((rows[process.rows].T, *process.arrays(np.sum(evidence, 0))))
         if test:
             scores.append(_held_out(process, blocks, evidence))
+            everything = (inputs - rows[0]) / lengths[columns], changes[:, k] - offset
+            residuals.append(process.test(np.sum(evidence, 0), *everything, own=free[:, k]))
 
     needed = max(fewest_centres, *(len(weights) for _, weights, _ in parts))
     size = min(next(n for n in CENTRE_COUNTS if n >= needed), max(most_centres, needed))
@@ -148,4 +177,19 @@ def condition(
     weights, roots = (
         np.array([np.pad(p[n], (0, size - len(p[n]))) for p in parts]) for n in (1, 2)
     )
-    return Posterior(hyper, centres, weights, roots, roots.mT @ roots, limits), scores
+    none = np.zeros((2, 2, len(parts), len(parts)))
+    posterior = Posterior(hyper, centres, weights, roots, roots.mT @ roots, limits, none)
+    return (
+        posterior,
+        scores,
+        Residuals(*np.reshape(residuals, (len(parts), 2, -1)).transpose(1, 2, 0)),
+    )
+
+
+def mean_changes(posterior: Posterior, periods: Periods, data: Transitions) -> np.ndarray:
+    """[row, dim]: what the posterior expects, before any limit."""
+    inputs, hyper = data.inputs(periods), posterior.hyper
+    lengths = gp.feature_lengths(posterior, periods)
+    parts = zip(posterior.centres, lengths, hyper.amplitudes, posterior.weights, strict=True)
+    found = [_kernel(inputs / n, z.T / n, amplitude) @ w for z, n, amplitude, w in parts]
+    return hyper.offsets + np.transpose(found)

@@ -25,33 +25,63 @@ TREE_NODES, PREDICTION_NODES = 16, 128
 LANES = 64
 
 
+def _straddled(posterior: Posterior, mean: Array, variances: Array) -> Array:
+    """[dim]: the deviation where a limit lies within its reach, and else 0. Huge at a jump."""
+    std = jnp.sqrt(lax.stop_gradient(variances))
+    near = abs(mean - posterior.limits) < propagation.REACH * std
+    return jnp.where(near, jnp.where(posterior.reactions[1].any(-1), 1e20, std), 0).max(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Present:
+    """The sensor of a state that goes on with its past."""
+
+    dims: int
+
+    def __call__(self, state: Array) -> Array:
+        return state[: self.dims]
+
+
 @dataclasses.dataclass(frozen=True)
 class Dynamics:
-    """The kernels for one kind of state. All take a packed posterior."""
+    """The kernels for one kind of state. All take a packed posterior.
+
+    With `lags`, a state is laid out as by `Transitions.with_past`, and only its present is learned.
+    """
 
     periods: tuple[float | None, ...]
+    lags: int = 0
 
     def __call__(self, state: Array, action: Array, packed: Posterior) -> Array:
         """The posterior mean's next state."""
         return self._kernel("_step", LANES)(packed, jnp.append(state, action)[None])[0]
 
+    def perturbed(
+        self, packed: Posterior, state: Array, action: Array, noise: Array, normal: Array
+    ) -> Array:
+        """The next state, so many deviations from its mean, with process noise of this size."""
+        row = jnp.concatenate([noise, normal, state, jnp.ravel(action)])
+        return self._kernel("_perturbed", LANES)(packed, row[None])[0]
+
     def latent_std(self, packed: Posterior, state: Array, action: Array) -> Array:
         return self._kernel("_latent_std", LANES)(packed, jnp.append(state, action)[None])[0]
 
-    def exact(self, packed: Posterior, mean: Array, covariance: Array, action: Array) -> Moments:
-        row = jnp.concatenate([mean, covariance.ravel(), action.ravel()])
+    def exact(
+        self, packed: Posterior, mean: Array, covariance: Array, noise: Array, action: Array
+    ) -> Moments:
+        row = jnp.concatenate([mean, noise, covariance.ravel(), action.ravel()])
         found = self._kernel("_exact", 1)(packed, row[None])[0, 0]
-        return Moments(found[0], *jnp.split(found[2:], 2))
+        return Moments(found[0], *jnp.split(found[3:], 2))
 
     def branch(
-        self, packed: Posterior, mean: Array, covariance: Array, actions: Array
-    ) -> tuple[Array, Array, Array]:
-        """Means, covariances and latent variances under several actions."""
-        row = jnp.concatenate([mean, covariance.ravel(), actions.ravel()])[None]
+        self, packed: Posterior, mean: Array, covariance: Array, noise: Array, actions: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        """Under several actions: means, covariances, latent variances, and `_straddled`."""
+        row = jnp.concatenate([mean, noise, covariance.ravel(), actions.ravel()])[None]
         # Narrow inputs go many at a time, and wide ones take turns.
         narrow, wide = self._kernel("_narrow", LANES), self._kernel("_wide", 1)
         found = (narrow(packed, row) + wide(packed, row))[0]
-        return found[:, 0], found[:, 2:], found[:, 1]
+        return found[:, 0], found[:, 3:], found[:, 1], found[:, 2]
 
     @functools.cache  # noqa: B019  There are few kinds of state.
     def _kernel(self, name: str, lanes: int) -> Callable:
@@ -62,44 +92,67 @@ class Dynamics:
         kernel = gp.state_kernel(posterior, self.periods, state)
         return state, kernel * gp.action_kernels(posterior, self.periods, action[None])[0]
 
-    def _step(self, posterior: Posterior, row: Array) -> Array:
+    def _whole(self, present: Array) -> Array:
+        return jnp.pad(present, (0, len(self.periods) - len(present)))
+
+    def _shifted(self, after: Array, state: Array, action: Array) -> Array:
+        """The next state, from its present. It is linear in all three."""
+        if not self.lags:
+            return after
+        dims = len(after)
+        return jnp.concatenate([after, after - state[:dims], action, state[dims:]])[: len(state)]
+
+    def _step(self, posterior: Posterior, row: Array, extra: Array | float = 0.0) -> Array:
         state, kernel = self._at_point(posterior, row)
-        after = jnp.clip(state + gp.mean_change(posterior, kernel), *posterior.limits)
-        return wrap(after, turns(self.periods))
+        after = state[: len(kernel)] + gp.mean_change(posterior, kernel) + extra
+        after = jnp.clip(gp.reacted(posterior, after)[0], *posterior.limits)
+        return wrap(self._shifted(after, state, row[len(state) :]), turns(self.periods))
+
+    def _perturbed(self, posterior: Posterior, row: Array) -> Array:
+        noise, normal, row = jnp.split(row, [len(self.periods), 2 * len(self.periods)])
+        std = jnp.hypot(noise, self._latent_std(posterior, row))
+        return self._step(posterior, row, (std * normal)[: len(posterior.weights)])
 
     def _latent_std(self, posterior: Posterior, row: Array) -> Array:
         kernel = self._at_point(posterior, row)[1]
-        # Above 0, where the root has a slope.
-        return jnp.sqrt(gp.latent_variance(posterior, gp.explained(posterior, kernel)) + 1e-200)
+        variance = gp.latent_variance(posterior, gp.explained(posterior, kernel))
+        return jnp.sqrt(self._whole(variance) + 1e-200)  # Above 0, where the root has a slope.
 
-    def _split(self, posterior: Posterior, row: Array) -> tuple[Array, Array, Array]:
+    def _split(self, posterior: Posterior, row: Array) -> tuple[Array, Array, Array, Array]:
         dims = len(self.periods)
-        mean, covariance, actions = jnp.split(row, [dims, dims + dims**2])
+        mean, noise, covariance, actions = jnp.split(row, [dims, 2 * dims, 2 * dims + dims**2])
         covariance = covariance.reshape(dims, dims)
         actions = actions.reshape(-1, posterior.hyper.lengths.shape[1] - dims)
-        return mean, (covariance + covariance.T) / 2, actions
+        return mean, (covariance + covariance.T) / 2, actions, noise
 
     def _next(
         self, posterior: Posterior, row: Array, method: Callable
     ) -> Float[Array, "action part dim"]:
-        """The mean, the latent variance, and the rows of the covariance and cross-covariance."""
-        mean, covariance, actions = self._split(posterior, row)
-        kernels = gp.action_kernels(posterior, self.periods, actions)
+        """The mean, the latent variance, `_straddled`, the covariance, and the cross-covariance."""
+        mean, covariance, actions, noise = self._split(posterior, row)
+        kernels, dims = gp.action_kernels(posterior, self.periods, actions), len(posterior.weights)
 
-        def finish(change: Moments, latent: Array) -> Array:
-            cross = change.cross_covariance
-            after = Moments(
-                mean + change.mean,
-                covariance + change.covariance + cross + cross.T,
-                covariance + cross,
-            )
-            after = propagation.clipped(after, *posterior.limits)
-            centre = wrap(after.mean, turns(self.periods))
+        def finish(change: Moments, latent: Array, action: Array) -> Array:
+            cross = change.cross_covariance[:dims]
+            own = covariance[:dims, :dims] + change.covariance + cross + cross.T
+            own += jnp.diag(noise[:dims] ** 2)
+            free = mean[:dims] + change.mean
+            centre, slopes = gp.reacted(posterior, free)
+            cross = product(covariance[:, :dims] + change.cross_covariance, slopes.T)
+            after = Moments(centre, product(product(slopes, own), slopes.T), cross)
+            centre, spread, cross = propagation.clipped(after, *posterior.limits)
+            if self.lags:
+                joint = jnp.block([[spread, cross.T], [cross, covariance]])
+                shift = jax.vmap(lambda x: self._shifted(x[:dims], x[dims:], 0 * action))
+                centre, rows = self._shifted(centre, mean, action), shift(joint)
+                spread, cross = shift(rows.T), rows[dims:]
             # Rebuilt from its factor, it cannot be negative even by rounding.
-            factor = cholesky(after.covariance)
-            return jnp.vstack([centre, latent, product(factor, factor.T), after.cross_covariance])
+            factor, wide = cholesky(spread), _straddled(posterior, free, own.diagonal())
+            vectors = wrap(centre, turns(self.periods)), self._whole(latent), self._whole(wide)
+            return jnp.vstack([*vectors, product(factor, factor.T), cross])
 
-        return jax.vmap(finish)(*method(posterior, self.periods, mean, covariance, kernels))
+        found = method(posterior, self.periods, mean, covariance, kernels)
+        return jax.vmap(finish)(*found, actions)
 
     def _is_narrow(self, posterior: Posterior, row: Array) -> Array:
         return ~(moments.width(posterior, self.periods, self._split(posterior, row)[1]) > NARROW)
@@ -113,7 +166,7 @@ class Dynamics:
         matched = functools.partial(moments.matched, most_nodes=TREE_NODES)
         return lax.cond(
             self._is_narrow(posterior, row),
-            lambda: jnp.zeros((actions, 2 + dims, dims)),
+            lambda: jnp.zeros((actions, 3 + dims, dims)),
             lambda: self._next(posterior, row, matched)[:, :-dims],
         )
 

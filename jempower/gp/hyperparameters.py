@@ -101,11 +101,11 @@ def _optimiser() -> Callable:
 def learn(
     data: Transitions,
     periods: Periods,
-    limits: np.ndarray,
+    used: np.ndarray,
     start: Hyperparameters | None = None,
 ) -> tuple[Hyperparameters, np.ndarray]:
-    """The best hyperparameters, and for each output whether the search converged."""
-    scales, changes, free = data.scales(periods), data.changes(periods), data.free(limits)
+    """The best for the `used` changes, and for each output whether the search converged."""
+    scales, changes = data.scales(periods), data.changes(periods)
     columns = gp.columns(periods, len(scales))
     # Rows that repeat exactly would make any noise look impossible.
     rows = np.random.default_rng(0).permutation(len(changes))[: 16 * SAMPLE_SIZES[-1]]
@@ -116,9 +116,9 @@ def learn(
 
     found = []
     for k, change in enumerate(changes.T):
-        usable = np.flatnonzero(free[rows, k])[:size]
-        offset, unit = change[free[:, k]].mean(), spread(change[free[:, k]])
-        if change[free[:, k]].std() <= 1e-13 * max(unit, np.abs(data.states[:, k]).max()):
+        usable = np.flatnonzero(used[rows, k])[:size]
+        offset, unit = change[used[:, k]].mean(), spread(change[used[:, k]])
+        if change[used[:, k]].std() <= 1e-13 * max(unit, np.abs(data.states[:, k]).max()):
             unit = 1e-6 * min(unit, scales[k])  # It always changes alike: little is left to doubt.
         x, y = np.zeros((size, len(columns))), np.zeros(size)
         x[: len(usable)], y[: len(usable)] = inputs[usable], (change[rows[usable]] - offset) / unit

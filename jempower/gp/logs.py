@@ -1,13 +1,14 @@
 """Transitions from a CSV log: one in each row, or a time series in episodes."""
 
+import math
 import os
-import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jempower.gp.columns import Columns, split_unit
+from jempower.gp.failure import bounds_between
 from jempower.shortfalls import warn_once
 
 NEXT_NAMES = ("next_{}", "{}_next", "{}'")
@@ -15,8 +16,11 @@ EPISODE_NAMES, TIME_NAMES = (
     ("episode", "episode_id"),
     ("time", "t", "timestamp", "timestep", "step"),
 )
+END_NAMES = "terminated", "truncated", "done"
 # A step counts as regular within this share of the usual one.
 JITTER = 0.05
+# More transitions than this share, with a cell missing, show a wrong column or a broken log.
+MOST_MISSING = 0.2
 
 
 class Log(NamedTuple):
@@ -28,6 +32,8 @@ class Log(NamedTuple):
     names: tuple[str, ...]  # of the state's columns, as the file has them, without units
     units: tuple[str, ...]
     description: str
+    terminated: np.ndarray | None
+    periods: tuple[float | None, ...]
 
     def __repr__(self) -> str:
         return f"Log({self.description})"
@@ -52,34 +58,34 @@ def _next_columns(table: Columns, state: list[str]) -> list[str]:
 
 def _times(table: Columns, name: str) -> np.ndarray:
     cells = table.texts(name)
-    if not cells or not re.match(r"\d{4}-\d\d-\d\d", cells[0]):
+    if not cells.str.match(r"\d{4}-\d\d-\d\d").any():
         return table.numbers(name)
     import pandas
 
     stamps = pandas.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
-    if stamps.hasnans:
-        bad = int(np.argmax(stamps.isna()))
-        raise table.fault(bad, name, f"{cells[bad]!r:.40} is no ISO 8601 time")
-    return (stamps - stamps[0]).total_seconds().to_numpy()
+    table.require(name, stamps.notna().to_numpy(), "is no ISO 8601 time")
+    return (stamps - stamps.min()).dt.total_seconds().to_numpy()
 
 
 def _in_file_order(table: Columns, episodes: np.ndarray, name: str) -> np.ndarray:
-    starts = np.flatnonzero(np.diff(episodes, prepend=-1))
+    known = np.flatnonzero(episodes >= 0)
+    starts = known[np.diff(episodes[known], prepend=-1) != 0]
     firsts = np.unique(episodes[starts], return_index=True)[1]
     if len(again := np.delete(starts, firsts)):
         cause = "an earlier episode comes back, so the order of its rows needs a time column"
         raise table.fault(again[0], name, cause)
-    rows = np.flatnonzero(np.diff(episodes) == 0)
+    rows = np.flatnonzero((np.diff(episodes) == 0) & (episodes[1:] >= 0))
     return np.array([rows, rows + 1])
 
 
 def _in_time_order(table: Columns, episodes: np.ndarray, name: str) -> tuple[np.ndarray, str]:
     times = _times(table, name)
     order = np.lexsort((times, episodes))
+    order = order[(episodes[order] >= 0) & ~np.isnan(times[order])]
     pairs = np.array([order[:-1], order[1:]])[:, np.diff(episodes[order]) == 0]
     steps = times[pairs[1]] - times[pairs[0]]
     for first, second in pairs[:, steps == 0].T:
-        if table.rows[first] != table.rows[second]:
+        if not table.cells.iloc[first].equals(table.cells.iloc[second]):
             cause = f"the time and the episode are those of line {table.lines[first]} again"
             raise table.fault(second, name, cause)
     pairs, steps = pairs[:, steps > 0], steps[steps > 0]
@@ -88,7 +94,9 @@ def _in_time_order(table: Columns, episodes: np.ndarray, name: str) -> tuple[np.
     usual = np.sort(steps)[(len(steps) - 1) // 2]
     # Times that are printed with few decimals step by one unit more or less.
     units = (
-        10.0**-k for k in range(7) if np.allclose(times, times.round(k), rtol=1e-15, atol=1e-9)
+        10.0**-k
+        for k in range(7)
+        if np.allclose(times, times.round(k), 1e-15, 1e-9, equal_nan=True)
     )
     unit = next(units, 0)
     regular = abs(steps - usual) <= max(JITTER * usual, 1.01 * unit * (5 * unit <= usual))
@@ -109,30 +117,88 @@ def _in_time_order(table: Columns, episodes: np.ndarray, name: str) -> tuple[np.
 
 
 def _series(
-    table: Columns, episode: str | bool | None, time: str | None, used: list[int]
+    table: Columns, episode: str | bool | None, time: str | None, used: list[int], ends: Any
 ) -> tuple[np.ndarray, str]:
-    """[2, transition]: the rows before and after each step."""
+    """[2, transition]: the rows before and after each step. `ends` flags episodes' last rows."""
 
     def usual(names: tuple[str, ...]) -> str | None:
         return next((n for n in names if table.has(n) and table.index(n) not in used), None)
 
     episode = usual(EPISODE_NAMES) if episode is None or episode is True else episode
-    if episode is None:
+    if episode is None and ends is None:
         raise ValueError(
             f"{table.path} has no next_ columns and no 'episode' column. Name the next state's "
             "columns with --next, or the episodes' with --episode; for one unbroken run, give "
             "--episode none (in Python, next_state=, episode= or episode=False)"
         )
-    labels = (
-        [text.casefold() for text in table.texts(episode)] if episode else [""] * len(table.rows)
-    )
-    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
-    episodes = np.array([numbers[label] for label in labels], int)
-    counted = f"{len(numbers):,} episode{'s' * (len(numbers) != 1)}"
+    episodes = np.zeros(len(table.lines), int) if ends is None else np.cumsum(ends) - ends
+    if episode:
+        labels = table.texts(episode).str.casefold()
+        episodes = labels.where(labels != "").factorize()[0]
+    count = episodes.max(initial=-1) + 1
+    counted = f"{count:,} episode{'s' * int(count != 1)}"
     if time := time or usual(TIME_NAMES):
         pairs, remark = _in_time_order(table, episodes, time)
         return pairs, counted + remark
     return _in_file_order(table, episodes, str(episode)), counted + ", in the order of the rows"
+
+
+def _endings(table: Columns, terminated: str | bool | None) -> tuple[Any, Any]:
+    """For each row, whether it marks a failure, and whether any end. None without such columns."""
+    found = {name: table.flags(name) for name in END_NAMES if table.has(name)}
+    failed = None if terminated is False else found.get("terminated")
+    if isinstance(terminated, str):
+        failed = found["named"] = table.flags(terminated)
+    if failed is None and terminated is not False and "done" in found:
+        failed = found["done"] & ~found.get("truncated", False)
+        if "truncated" not in found and failed.any():
+            raise ValueError(
+                f"{table.path} has a column 'done', which may mark failures or only time limits. "
+                "Give --terminated done or --terminated none (in Python, terminated='done' or False)"
+            )
+    return failed, np.any([*found.values()], 0) if found else None
+
+
+def _failed_steps(
+    failed: np.ndarray, pairs: np.ndarray, states: np.ndarray, acted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """A series' pairs, where -1 is a next state that was not logged; and which of them failed.
+
+    A flag on an episode's last row may say that its state has failed, or that its action did.
+    """
+    last = failed & ~np.isin(np.arange(len(failed)), pairs[0])
+    known = ~np.isnan(states).any(1)
+    if not acted[last].all() or not bounds_between(states[known], last[known])[1].any():
+        return pairs, (failed & ~last)[pairs[0]] | last[pairs[1]], ""
+    pairs = np.hstack([pairs, [np.flatnonzero(last), np.full(last.sum(), -1)]])
+    order = np.append(np.arange(len(pairs[0]) - last.sum()), np.zeros(last.sum()))
+    places = np.zeros(len(failed))
+    places[pairs[1, : -last.sum()]] = order[: -last.sum()] + 0.5
+    order[-last.sum() :] = places[last]  # Each comes after the step that led to it.
+    pairs = pairs[:, np.argsort(order, kind="stable")]
+    return pairs, failed[pairs[0]], ", whose last states are not logged"
+
+
+def _joined(state: list[str], angles: Mapping[str, Sequence[str]], table: Columns) -> list[tuple]:
+    """For each dimension: a column's name, or an angle's with those of its cosine and sine."""
+    dims: list[tuple] = [(name,) for name in state]
+    for angle, pair in angles.items():
+        if isinstance(pair, str) or len(pair) != 2:
+            raise ValueError(f"the angle {angle!r} needs two columns, its cosine and its sine")
+        own = set(map(table.index, pair))
+        places = [
+            k
+            for k, (x, *more) in enumerate(dims)
+            if not more and (x == angle or (table.has(x) and table.index(x) in own))
+        ]
+        if not places:
+            raise ValueError(f"the state has neither {angle!r} nor its columns, {', '.join(pair)}")
+        dims = [
+            (angle, *pair) if k == places[0] else x
+            for k, x in enumerate(dims)
+            if k not in places[1:]
+        ]
+    return dims
 
 
 def read_log(
@@ -143,8 +209,10 @@ def read_log(
     next_state: str | Sequence[str] | None = None,
     episode: str | bool | None = None,
     time: str | None = None,
+    terminated: str | bool | None = None,
+    angles: Mapping[str, Sequence[str]] | None = None,
 ) -> Log:
-    """Read transitions from a CSV file. Columns are named in any letter case.
+    """Read transitions from a CSV file, for `fit`. Columns are named in any letter case.
 
     If the file has columns for the next state, each row is a transition. Otherwise it is a time
     series, in which a row's action leads to the next row of its episode.
@@ -157,14 +225,19 @@ def read_log(
             "episode".
         time: A column of numbers or ISO 8601 times. A step more than 5% off the usual one is no
             transition. By default "time", "t", "timestamp", "timestep" or "step", if there is one.
+        terminated: The column that marks failures, or False for none. By default "terminated".
+        angles: For each angle's name, the state's columns that hold its cosine and its sine.
     """
-    state, controls = _names(state), _names(action)
+    state, controls, angles = _names(state), _names(action), angles or {}
     if not state or not controls:
         raise ValueError("name at least one column for the state, and one for the action")
-    table = Columns(path, [*state, *controls])
+    table = Columns(path, [*state, *controls, *(x for pair in angles.values() for x in pair)])
     series = next_state is None and (episode is not None or time is not None)
     if next_state is not None and (episode is not None or time is not None):
         raise ValueError("give either the next state's columns, or those of episode and time")
+    dims = _joined(state, angles, table)
+    if any(name in angles for name in state):
+        state = [x for dim in dims for x in dim[len(dim) > 1 :]]
     used = [table.index(name) for name in (*state, *controls)]
     after = [] if series else _names(next_state or _next_columns(table, state))
     used += map(table.index, after)
@@ -173,15 +246,60 @@ def read_log(
     if after and len(after) != len(state):
         raise ValueError(f"the state has {len(state)} columns, but the next state has {len(after)}")
 
-    def numbers(names: list[str], rows: np.ndarray | None = None) -> np.ndarray:
-        return np.column_stack([table.numbers(name, rows) for name in names])
+    def states_in(names: list[str]) -> np.ndarray:
+        found = {k: table.numbers(name) for k, name in zip(used, names, strict=False)}
+        columns = [[found.get(table.index(x)) for x in dim[len(dim) > 1 :]] for dim in dims]
+        return np.column_stack(
+            [x[0] if len(x) == 1 else _angle(dim, *x) for dim, x in zip(dims, columns, strict=True)]
+        )
 
-    states = numbers(state)
+    (failed, ends), states = _endings(table, terminated), states_in(state)
+    actions, ending = np.column_stack([table.numbers(name) for name in controls]), ""
     if after:
-        actions, next_states, how = numbers(controls), numbers(after), "one in each row"
+        pairs, how = np.tile(np.arange(len(states)), (2, 1)), "one in each row"
     else:
-        (before, later), how = _series(table, episode, time, used)
-        states, actions, next_states = states[before], numbers(controls, before), states[later]
-    names, units = zip(*(split_unit(table.headings[k]) for k in used[: len(state)]), strict=True)
-    actions = actions[:, 0] if len(controls) == 1 else actions
-    return Log(states, actions, next_states, names, units, f"{len(states):,} transitions: {how}")
+        pairs, how = _series(table, episode, time, used, ends)
+        if failed is not None:
+            pairs, failed, ending = _failed_steps(failed, pairs, states, ~np.isnan(actions).any(1))
+    later = np.where(
+        pairs[1, :, None] < 0, np.nan, (states_in(after) if after else states)[pairs[1]]
+    )
+    states, actions = states[pairs[0]], actions[pairs[0]]
+    kept = ~np.isnan(np.hstack([states, actions])).any(1) & (
+        ~np.isnan(later).any(1) | (pairs[1] < 0)
+    )
+    if (lost := np.sum(~kept)) > max(MOST_MISSING * len(kept), 2):
+        name = max([*state, *controls, *after], key=lambda x: np.isnan(table.numbers(x)).sum())
+        cause = (
+            f"the cell is empty or NaN, as are cells of {lost:,} of the {len(kept):,} transitions"
+        )
+        raise table.fault(int(np.isnan(table.numbers(name)).argmax()), name, cause)
+    how += f"; {lost:,} with an empty cell or NaN left out" * bool(lost)
+    if failed is not None and (failed := failed[kept]).any():
+        how += f"; {failed.sum():,} end in failure{ending}"
+    names, units, periods = zip(
+        *(
+            (name, "rad", 2 * math.pi)
+            if pair
+            else (
+                split_unit(table.headings[table.index(name)])[0],
+                table.units[table.index(name)],
+                None,
+            )
+            for name, *pair in dims
+        ),
+        strict=True,
+    )
+    arrays = states[kept], (actions[:, 0] if len(controls) == 1 else actions)[kept], later[kept]
+    return Log(*arrays, names, units, f"{kept.sum():,} transitions: {how}", failed, periods)
+
+
+def _angle(names: tuple, cosines: Any, sines: Any) -> np.ndarray:
+    if cosines is None or sines is None:
+        raise ValueError(f"the state must have both {names[1]!r} and {names[2]!r}")
+    radii = np.hypot(cosines, sines)
+    if np.mean(abs(radii - 1) > 0.2) > 0.1:
+        raise ValueError(
+            f"{names[1]!r} and {names[2]!r} are not the cosine and the sine of an angle"
+        )
+    return np.arctan2(sines, cosines)

@@ -175,7 +175,7 @@ def matched(
         arrays = (posterior.roots[a], posterior.gram[a]) if own else None
         return dot(_given_nodes(one, other, arrays).T, weights)
 
-    dims = np.arange(len(mean))
+    dims = np.arange(len(posterior.weights))
     variances, explained = jax.lax.map(lambda a: averaged(a, a, True), dims).swapaxes(0, 1)
     within = jax.vmap(jnp.diag, 1)(variances)
     if len(dims) > 1:

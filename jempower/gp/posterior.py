@@ -37,6 +37,9 @@ class Posterior(NamedTuple):
     roots: AnyArray  # [output, centre, centre]: R
     gram: AnyArray  # [output, centre, centre]: R'R
     limits: AnyArray  # [2, output]: at which the next state is clipped
+    # [2, side, limited, other]: at a limit, the other dimension loses so much for each unit that is
+    # clipped off; and it gains such a share of its own value, where -1 is a stop.
+    reactions: AnyArray
 
 
 def columns(periods: Periods, inputs: int) -> np.ndarray:
@@ -95,3 +98,13 @@ def explained(posterior: Posterior, kernel: Float[Array, "output centre"]) -> Ar
 
 def latent_variance(posterior: Posterior, explained: Array) -> Float[Array, " output"]:
     return jnp.maximum(posterior.hyper.amplitudes**2 - explained, 0)
+
+
+def reacted(posterior: Posterior, after: Array) -> tuple[Array, Float[Array, "dim dim"]]:
+    """The next state once it has reacted to the limits that it passes, and its slopes in `after`."""
+    (slopes, shares), low, high = posterior.reactions, *posterior.limits
+    passes = jnp.stack([after < low, after > high])[..., None]
+    kept, lost = (1 + passes * shares).prod((0, 1)), (passes * slopes).sum(0).T
+    return after * kept - (lost * (after - jnp.clip(after, low, high))).sum(1), jnp.diag(
+        kept
+    ) - lost

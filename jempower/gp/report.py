@@ -21,6 +21,7 @@ class Report(eqx.Module):
             sure of itself.
         noise_std: The noise in one step that the fit does not explain.
         converged: Whether the search for the hyperparameters converged.
+        odd_rows: How many rows were left out, since they follow other dynamics than the rest.
     """
 
     rmse: AnyArray
@@ -28,6 +29,7 @@ class Report(eqx.Module):
     coverage: AnyArray
     noise_std: AnyArray
     converged: AnyArray
+    odd_rows: AnyArray
     names: tuple[str, ...] = eqx.field(static=True)
 
     def __repr__(self) -> str:
@@ -39,7 +41,7 @@ class Report(eqx.Module):
                 f"{self.coverage[k]:12.0%}  {self.noise_std[k]:8.3g}  "
                 f"{'yes' if self.converged[k] else 'no':>9}"
             )
-        return "\n".join(lines)
+        return "\n".join(lines + [f"odd rows, left out: {self.odd_rows}"] * bool(self.odd_rows))
 
     def remarks(self) -> list[str]:
         """A sentence for each reason to distrust the model."""
@@ -54,4 +56,8 @@ class Report(eqx.Module):
             ),
         }
         names = np.array(self.names)
-        return [text.format(", ".join(names[bad])) for text, bad in faults.items() if bad.any()]
+        found = [text.format(", ".join(names[bad])) for text, bad in faults.items() if bad.any()]
+        return found + bool(self.odd_rows) * [
+            f"the fit leaves out {self.odd_rows} of the rows, which follow other dynamics than the "
+            "rest, as at a contact or a glitch. States that lead to them are marked thin"
+        ]

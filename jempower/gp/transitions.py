@@ -1,4 +1,4 @@
-"""Logged transitions: checks, scales, and the limits at which a state saturates."""
+"""Logged transitions: checks, scales, and which of them follow one another."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +12,13 @@ from jempower.numerics.angles import turns, wrap
 
 FEWEST_ROWS, MOST_ROWS, MOST_INPUTS = 10, 2**24, 64
 MOST_ACTIONS = 32
+# The bits of a row's mark: its episode failed; it is unlike the rest; its next state was not logged.
+TERMINATED, ODD, UNSEEN = 1, 2, 4
 
 
 class Transitions(NamedTuple):
+    """A state may go on with its past, which the next state then lacks."""
+
     states: np.ndarray  # [row, dim]
     actions: np.ndarray  # [row, control]
     next_states: np.ndarray  # [row, dim]
@@ -54,7 +58,32 @@ class Transitions(NamedTuple):
 
     def changes(self, periods: Periods) -> np.ndarray:
         """[row, dim]. An angle takes the shorter way round."""
-        return wrap(self.next_states - self.states, turns(periods))
+        dims = self.next_states.shape[1]
+        return wrap(self.next_states - self.states[:, :dims], turns(periods[:dims]))
+
+    def ages(self, periods: Periods) -> np.ndarray:
+        """For each row, how many of those just before it lead up to it without a break."""
+        dims, rows = self.next_states.shape[1], np.arange(len(self.states))
+        jumps = wrap(self.states[1:, :dims] - self.next_states[:-1], turns(periods[:dims]))
+        starts = np.append(True, (abs(jumps) > 1e-5 * spread(self.next_states)).any(1))
+        return rows - np.maximum.accumulate(rows * starts)
+
+    def with_past(self, lags: int, periods: Periods) -> tuple["Transitions", np.ndarray]:
+        """The rows that have so many steps before them, and their numbers.
+
+        Each state is followed by the change and the action of each of those steps, latest first.
+        """
+        if not lags:
+            return self, np.arange(len(self.states))
+        rows = np.flatnonzero(self.ages(periods) >= lags)
+        steps = np.hstack([self.changes(periods), self.actions])
+        states = np.hstack([self.states[rows], *(steps[rows - n - 1] for n in range(lags))])
+        if len(rows) < FEWEST_ROWS or states.shape[1] > MOST_INPUTS:
+            raise ValueError(
+                f"lags={lags} needs {FEWEST_ROWS} rows whose earlier steps are the rows just before "
+                f"them, and at most {MOST_INPUTS} inputs; got {len(rows)} and {states.shape[1]}"
+            )
+        return self.take(rows)._replace(states=states), rows
 
     def free(self, limits: np.ndarray) -> np.ndarray:
         """[row, dim]: whether the change is seen whole, and was not cut short by a limit."""
@@ -101,46 +130,25 @@ def distinct_actions(data: Transitions) -> np.ndarray:
     return actions
 
 
-def find_limits(data: Transitions, periods: Periods) -> np.ndarray:
-    """[2, dim]: the extremes at which next states pile up, as clipped ones do; else infinity."""
-    limits = np.full((2, len(periods)), np.inf) * [[-1], [1]]
-    for k, period in enumerate(periods):
-        # In steps of float32's rounding, since a log may mix precisions.
-        grain = 4e-7 * max(np.abs(data.next_states[:, k]).max(), 1e-300)
-        # Only arrivals count, since a system may also just rest at one value.
-        moved = np.abs(data.next_states[:, k] - data.states[:, k]) > grain
-        arrivals = np.unique(np.hstack([data.states, data.next_states])[moved], axis=0)
-        values = np.sort(arrivals[:, len(periods) + k])
-        firsts = np.flatnonzero(np.diff(values, prepend=-np.inf) > grain)
-        values, counts = values[firsts], np.diff(firsts, append=len(values))
-        if period or len(values) < 12:
-            continue
-        seen = np.concatenate([data.states[:, k], data.next_states[:, k]])
-        for side, (end, beside, extreme) in enumerate(
-            [(0, slice(1, 6), seen.min()), (-1, slice(-6, -1), seen.max())]
-        ):
-            # In a rounded column every value repeats, so the pile must stand out from those beside.
-            if (
-                abs(values[end] - extreme) <= 2 * grain
-                and counts[end] >= 5 * counts[beside].max() - 3
-            ):
-                limits[side, k] = extreme
-    return limits
+def marks_of(terminated: Any, count: int) -> np.ndarray:
+    """Each row's mark, from flags that may be None."""
+    flags = np.zeros(count, bool) if terminated is None else np.asarray(terminated)
+    if flags.shape != (count,) or not np.isin(flags, (0, 1)).all():
+        raise ValueError(
+            f"terminated must be true or false for each of the {count:,} rows, got {flags!r:.60}"
+        )
+    return flags.astype(np.uint8) * TERMINATED
 
 
-def given_limits(limits: Sequence[Any], data: Transitions, periods: Periods) -> np.ndarray:
+def as_bounds(pairs: Sequence[Any] | None, dims: int, name: str) -> np.ndarray:
     """[2, dim], from a (low, high) or None for each dimension."""
-    if len(limits) != len(periods):
-        raise ValueError(f"limits must have {len(periods)} entries, got {len(limits)}")
-    table = np.full((2, len(periods)), np.inf) * [[-1], [1]]
-    for k, pair in enumerate(limits):
+    if pairs is not None and len(pairs) != dims:
+        raise ValueError(f"{name} must have {dims} entries, got {len(pairs)}")
+    table = np.full((2, dims), np.inf) * [[-1], [1]]
+    for k, pair in enumerate(() if pairs is None else pairs):
         if pair is not None:
-            span = checks.as_floats(pair, "limits")
-            if span.shape != (2,) or not span[0] < span[1] or periods[k]:
-                raise ValueError(
-                    f"limits[{k}] must be (low, high), or None as it is for an angle; got {pair}"
-                )
+            span = checks.as_floats(pair, name)
+            if span.shape != (2,) or not span[0] < span[1]:
+                raise ValueError(f"{name}[{k}] must be (low, high) or None, got {pair}")
             table[:, k] = span
-    if (few := data.free(table).sum(0) < FEWEST_ROWS).any():
-        raise ValueError(f"too few next states lie inside limits{checks.first_index(few)}")
     return table

@@ -18,7 +18,7 @@ from jempower.maps.tiles import Tiles
 from jempower.quantities.empowerment import refuse_if_too_large
 from jempower.runtime import hosts
 from jempower.runtime.workers import even_chunk, progress_bar, run_chunks
-from jempower.shortfalls import shortfalls, warn_once
+from jempower.shortfalls import THIN, shortfalls, warn_once
 
 MAX_KEPT_BYTES = 2**31
 # A value this near its ceiling only counts outcomes.
@@ -145,9 +145,6 @@ def compute(
     if 2 * count > solved > 1 and (advice := job.executor.method.ceiling_advice):
         remarks.append(f"{count:,} of {solved:,} states are at the ceiling, {advice}")
     if 2 * (thin := result.thin_count) > job.total:
-        remarks.append(
-            f"at {thin:,} of {job.total:,} states the data is too thin to trust the value; log "
-            "more transitions there, or raise sensor_std"
-        )
+        remarks.append(f"at {thin:,} of {job.total:,} states {THIN}")
     warn_once(remarks)
     return result

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks, plot, storage
-from jempower.base import AnyArray, Estimate, Status
+from jempower.base import MOST_UNCERTAINTY, AnyArray, Estimate, Status
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.layout import Layout
@@ -18,8 +18,6 @@ from jempower.shortfalls import census
 
 if TYPE_CHECKING:
     import xarray
-
-MOST_UNCERTAINTY = 0.2
 
 
 class Summary(NamedTuple):
@@ -56,13 +54,6 @@ class EmpowermentMap(Estimate):
     sequences: AnyArray
     settings_json: str = eqx.field(static=True)
     uncertainty: AnyArray = None
-
-    @property
-    def thin(self) -> AnyArray:
-        """Where a learned model had too little data: `uncertainty` is over 0.2 nats."""
-        if self.uncertainty is None:
-            return np.zeros(self.value.shape, bool)
-        return self.uncertainty > MOST_UNCERTAINTY
 
     @property
     def thin_count(self) -> int:

@@ -247,8 +247,12 @@ class Simulator(Functional):
         return propagation.through(step, mean, covariance, periods=self.periods, unwraps=True)
 
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
-        """Of the next state, before process noise, at the best accuracy."""
-        return self._through(mean, covariance, action)[0]
+        """Of the next state, at the best accuracy."""
+        after, noise = (
+            self._through(mean, covariance, action)[0],
+            self._noise(mean, covariance, action),
+        )
+        return after._replace(covariance=after.covariance + noise[0])
 
     def _noise(self, mean: Array, covariance: Array, action: Array) -> tuple[Array, Array]:
         """The covariance that process noise adds, and the variance of its deviations."""
@@ -257,21 +261,21 @@ class Simulator(Functional):
         std = propagation.through(lambda x: self.noise_std(x, action), mean, covariance)[0]
         return jnp.diag(std.mean**2 + std.covariance.diagonal()), std.covariance.diagonal()
 
-    def branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, Array, Array]:
+    def branch(self, mean: Array, covariance: Array, actions: Array) -> tuple[Array, ...]:
         """For each of several actions, the Gaussian that a Gaussian state becomes in one step.
 
-        Returns the means, the covariances, and the shares of the variances that are not linear.
+        Returns the means, the covariances, the shares of the variances that are not linear, and
+        whether a known limit splits them.
         """
 
-        def one(action: Array) -> tuple[Array, Array, Array]:
-            (after, curved), (noise, uneven) = (
-                f(mean, covariance, action) for f in (self._through, self._noise)
-            )
+        def one(action: Array) -> tuple[Array, ...]:
+            after, curved = self._through(mean, covariance, action)
+            noise, uneven = self._noise(mean, covariance, action)
             total = lax.stop_gradient(after.covariance + noise).diagonal()
             # What is no more than the rounding of the mean is no curvature.
             floor = (30 * jnp.finfo(mean.dtype).eps * lax.stop_gradient(after.mean)) ** 2 + 1e-30
             share = (curved + lax.stop_gradient(uneven)) / (total + floor)
-            return after.mean, after.covariance + noise, share
+            return after.mean, after.covariance + noise, share, jnp.array(False)
 
         return jax.vmap(one)(actions)
 
@@ -312,9 +316,7 @@ def _predict(model: Simulator, mean: Array, covariance: Array, actions: Array) -
     def advance(before: tuple[Array, Array], action: Array) -> tuple[tuple, Moments]:
         after = model._moments(*before, action)
         unbroken = before[0] + wrap(after.mean - before[0], turns(model.periods))
-        after = after._replace(
-            mean=unbroken, covariance=after.covariance + model._noise(*before, action)[0]
-        )
+        after = after._replace(mean=unbroken)
         return after[:2], after
 
     later = jax.lax.scan(advance, (mean, covariance), actions)[1]

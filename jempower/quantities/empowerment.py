@@ -12,7 +12,7 @@ from jempower.quantities import tree
 from jempower.quantities.linearised import Linearised
 from jempower.quantities.open_loop import OpenLoop
 from jempower.runtime.executor import Executor
-from jempower.shortfalls import shortfalls, warn_once
+from jempower.shortfalls import THIN, shortfalls, warn_once
 
 
 def require_model(model: Any) -> None:
@@ -99,5 +99,5 @@ def empowerment(
     ).one(state)
     if not checks.is_traced(result):
         refuse_if_too_large(result.status, model)
-        warn_once(shortfalls(result))
+        warn_once(shortfalls(result) + [f"at this state {THIN}"] * bool(result.thin))
     return result

@@ -30,6 +30,8 @@ from jempower.runtime import kernels
 
 # The bias for each share of the variance that came about nonlinearly. It covered that of particles.
 CURVATURE = 2.0
+# Where a learned model's ignorance adds more nats than this, samples would tell no more than moments.
+UNKNOWN = 0.5
 
 
 def _observe(model: Model, leaves: tree.Node) -> tuple[Array, Array | None, Array | None]:
@@ -76,7 +78,13 @@ def _uncertainty(
     """The mean entropy that the model's ignorance adds to an outcome."""
     assert leaves.excess is not None
     chance = 0 if model.process_std is None else steps * model.process_std**2
-    shares = (leaves.excess / jnp.maximum(leaves.excess + chance, 1e-30)).max(1)
+    scales = (
+        1 / jnp.pad(std, (0, leaves.excess.shape[1] - len(std)), "minimum") ** 2
+        if model.sees_state
+        else 1.0
+    )
+    unknown, both = (((leaves.excess + x) * scales).sum(1) for x in (0, chance))
+    shares = unknown / jnp.maximum(both, 1e-30)
     whole, rest = (
         own_noise.log_volumes(cholesky(x / jnp.outer(std, std) + jnp.eye(len(std))))
         for x in (covariances, (1 - shares[:, None, None]) * covariances)
@@ -207,9 +215,10 @@ class GaussianTree(GaussianChannel):
                 bias = jnp.where(valid & ~diverged, _bias(leaves, covariances, shares, std), 0)  # type: ignore[arg-type]
             if model.learned:
                 steps = horizon * model.hold
-                uncertainty = lax.stop_gradient(
-                    _uncertainty(model, leaves, covariances, std, steps)
-                )
+                added = _uncertainty(model, leaves, covariances, std, steps)
+                uncertainty = lax.stop_gradient(model.doubt(added, state, leaves.state, active))
+                if bias is not None:
+                    bias = jnp.where(added > UNKNOWN, 0, bias)
         roundoff = self._roundoff(
             *lax.stop_gradient((model, state, leaves, seen, mixture.roundoff)), kept, wide
         )

@@ -176,9 +176,10 @@ class Linearised(Quantity):
         # If the path fails, others beside it may not.
         beside = failed & ~model.has_failed(state) & found.converged
         status = jnp.where(beside, Status.LOWER_BOUND, found.status)
-        result = Result(
-            value, found.error, status, uncertainty=uncertainty if model.learned else None
+        doubt = (
+            model.doubt(uncertainty, state, state[None], ~failed[None]) if model.learned else None
         )
+        result = Result(value, found.error, status, uncertainty=doubt)
         if not model.smooth:
             flat = (
                 _lacks_slope(*lax.stop_gradient((model, xla.after(drift, state), path.pushes)))

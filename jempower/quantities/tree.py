@@ -132,7 +132,7 @@ def _judged(model: Model, before: Node, after: Node, start: PyTree) -> Node:
         functools.partial(jnp.where, failed), lax.stop_gradient(start), after.state
     )
     covariance = None if after.covariance is None else jnp.where(failed, 0, after.covariance)
-    return Node(state, failed, before.marginal | marginal, covariance, after.excess)
+    return Node(state, failed, after.marginal | marginal, covariance, after.excess)
 
 
 def root(model: Model, state: PyTree, gaussian: bool = False) -> Node:
@@ -193,9 +193,9 @@ def children(
 
     def branch(node: Node, actions: Array) -> Node:
         """One step under several actions, which may share their work."""
-        means, covariances, excess = model.branch(node.state, node.covariance, actions)
-        flags = (x.repeat(len(actions)) for x in node[1:3])
-        after = Node(means, *flags, covariances, node.excess + excess)  # type: ignore[call-arg]
+        means, covariances, excess, split = model.branch(node.state, node.covariance, actions)
+        failed, marginal = node.failed.repeat(len(actions)), node.marginal | (split & ~node.failed)
+        after = Node(means, failed, marginal, covariances, node.excess + excess)
         return jax.vmap(lambda child: _judged(model, node, child, start))(after)
 
     def level(nodes: Node, actions: Array, axis: int | None) -> Node:
