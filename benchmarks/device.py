@@ -1,110 +1,236 @@
-"""Accuracy, speed and the share of the arithmetic peak, on whatever devices JAX finds.
+"""Maps on an accelerator: times if there is one, and otherwise counts for an H100.
 
-    python benchmarks/device.py
+    python benchmarks/device.py [--counts] [CASE ...]
 
-The baseline is that of maps.py, on the same device. It gets its best batch size, and is credited
-with scaling perfectly over all devices. The peak is that of a large float32 matrix product.
+Times are beside the baseline of maps.py on the same device, at its best batch size. Counts come
+from compiled.py, which says what they need. For them, each map is planned as for an accelerator,
+and solved on the CPU. Each loop's trips are counted in lockstep, on up to 512 of a kernel's states.
 """
 
+import collections
+import contextlib
 import functools
+import re
 import statistics
+import sys
+import threading
+import warnings
+from unittest import mock
+
+if COUNTS := "--counts" in sys.argv:
+    import compiled
 
 import jax
 import jax.numpy as jnp
 import maps
 import numpy as np
-from common import machine, thread_count, timed
+from common import machine, timed
 
 import jempower as jem
 from jempower.channels import monte_carlo
-from jempower.channels.lattice import Separable
-from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.xla import dot
-from jempower.runtime import batching
-from jempower.runtime.workers import run_chunks
+from jempower.runtime import batching, devices, kernels
+from jempower.runtime.executor import Executor
 
-ON_CPU, SAMPLE = jax.default_backend() == "cpu", 128
-ROWS, LONG, SHORT, REPEATS = 128, 64, 16, 2000  # The pendulum's usual plan.
+PENDULUM, SAMPLE = jem.systems.pendulum(), 512
 
 
-def warm(function, repeats=5):
+def network(width):
+    shapes = (3, width), (width, width), (width, 2)
+    weights = [np.random.default_rng(0).normal(size=shape) / shape[0] ** 0.5 for shape in shapes]
+
+    def step(state, action, weights):
+        return state + 0.2 * functools.reduce(
+            lambda x, w: jnp.tanh(x @ w), weights, jnp.append(state, action)
+        )
+
+    return PENDULUM.replace(step=step, params=weights)
+
+
+def learned():
+    rng = np.random.default_rng(0)
+    states, torques = rng.uniform(-1, 1, (400, 2)) * [np.pi, 10], rng.choice(PENDULUM.actions, 400)
+    after = jax.vmap(PENDULUM.step)(states, torques)
+    return jem.gp.fit(states, torques, after, sensor_std=0.1, periods=PENDULUM.periods)
+
+
+# Each gives a model, its states or the points on each axis of its grid, and the horizon.
+CASES = {
+    "pendulum": lambda: (PENDULUM, 100, 3),
+    "pendulum-million": lambda: (PENDULUM, 1000, 3),
+    "pendulum-three": lambda: (PENDULUM, np.eye(3, 2), 3),
+    "acrobot": lambda: (jem.systems.acrobot(), 32, 5),
+    "learned": lambda: (learned(), 32, 3),
+    "noisy": lambda: (PENDULUM.replace(process_std=[0, 0.05]), 32, 3),
+    "taxi": lambda: (jem.systems.taxi(), None, 3),
+}
+# These are only sized: as far as the kernel of this number, after the pilot's.
+LARGE = {
+    "network-1024": (lambda: (network(1024), 300, 3), 1),
+    "network-2048": (lambda: (network(2048), 300, 3), 1),
+    "rows-2048": (lambda: (PENDULUM.replace(actions=[-5.0, 4.0]), 100, 11), 2),
+}
+
+
+def mapper(model, points, horizon, **options):
+    grid = jem.Grid.of(model, points) if isinstance(points, int) else points
+    return functools.partial(jem.empowerment_map, model, grid, horizon, progress=False, **options)
+
+
+class Sized(Exception):
+    """The kernel that was to be sized has been."""
+
+
+class Counter:
+    """Stands in for `Batch.call`: it counts the accelerator's kernel, and gives the CPU's."""
+
+    def __init__(self, last=None):
+        self.plain, self.last, self.local = batching.Batch.call, last, threading.local()
+        self.lock, self.known, self.calls = threading.Lock(), {}, 0
+        self.lanes, self.totals, self.memory = collections.Counter(), np.zeros(3), 0
+
+    def platform(self):
+        return getattr(self.local, "platform", "gpu")
+
+    @contextlib.contextmanager
+    def on_cpu(self):
+        self.local.platform = "cpu"
+        yield
+        self.local.platform = "gpu"
+
+    def _trips(self, batch, function, shared, members, *settings):
+        """For the while loops of a kernel, by their names: the trips of each in one entry to it."""
+        entries, runs = collections.Counter(), collections.Counter()
+        some = batch.places[members[:: -(-len(members) // SAMPLE)]]
+        self.local.runs = entries, runs
+        one = jax.vmap(lambda x: function(shared, x, None, *settings)[0])
+        jax.block_until_ready(jax.jit(one)(jax.tree.map(lambda x: x[some], batch.arrays)))
+        jax.effects_barrier()
+        self.local.runs = None
+        return {name: runs[name] / entries[name] for name in entries}
+
+    def named(self, plain, body_at):
+        """A loop that bears the name of its caller, and that counts its trips on request."""
+
+        def loop(*arguments, **options):
+            caller = sys._getframe(1)
+            name, arguments = f"loop_{caller.f_code.co_name}_{caller.f_lineno}", list(arguments)
+            if counters := getattr(self.local, "runs", None):
+                step = arguments[body_at]
+
+                def counted(*carry):
+                    jax.debug.callback(lambda: counters[1].update([name]))
+                    return step(*carry)
+
+                jax.debug.callback(lambda: counters[0].update([name]))
+                arguments[body_at] = counted
+            with jax.named_scope(name):
+                return plain(*arguments, **options)
+
+        return loop
+
+    def __call__(self, batch, function, shared, members, *settings, **options):
+        with self.lock:
+            call = self.plain(batch, function, shared, members, *settings, **options)[0]
+            if call.kernel not in self.known:
+                program = call.compile()
+                self.memory = max(self.memory, program.memory_analysis().temp_size_in_bytes)
+            if (calls := self.calls) == self.last:
+                self.lanes[function.__name__] = call.lanes
+                raise Sized
+            groups, self.calls = -(-len(members) // call.lanes), calls + 1
+            if call.kernel not in self.known and self.last is None:
+                trips = self._trips(batch, function, shared, members, *settings)
+
+                def times(line):
+                    """The outermost is the loop over groups, of which one is counted."""
+                    name = re.search(r'op_name="([^"]*)', line)[1]
+                    return (
+                        1
+                        if name.count("while") == 1
+                        else trips.get(re.findall(r"loop_\w+", name)[-1], 0)
+                    )
+
+                self.known[call.kernel] = np.array(compiled.count(program, times))
+                print(
+                    f"  {function.__name__} {settings[:1]}, {call.lanes} lanes, {[*trips.values()]}: "
+                    f"{self.known[call.kernel][1] / call.lanes / 1e6:.2f} MB a lane",
+                    flush=True,
+                )
+            self.lanes[function.__name__] += groups * call.lanes
+            self.totals += groups * self.known.get(call.kernel, 0)
+        with self.on_cpu():
+            call, slots = self.plain(batch, function, shared, members, *settings, **options)
+            found = call.run()
+        return mock.Mock(run=lambda: found), slots
+
+
+def counts(name):
+    make, last = LARGE.get(name) or (CASES[name], None)
+    options = {"plan": jem.Plan(lattice=(128, 32), rows=2048)} if name == "rows-2048" else {}
+    model, points, horizon = make()
+    run, counter = mapper(model, points, horizon, **options), Counter(last)
+    with (
+        mock.patch.object(jax.lax, "while_loop", counter.named(jax.lax.while_loop, 1)),
+        mock.patch.object(jax.lax, "fori_loop", counter.named(jax.lax.fori_loop, 2)),
+        mock.patch.object(devices, "platform", counter.platform),
+        mock.patch.object(devices, "budget", lambda: int(0.75 * compiled.MEMORY) // 4),
+        mock.patch.object(batching.Batch, "call", lambda *xs, **more: counter(*xs, **more)),
+        mock.patch.object(
+            kernels.Kernel, "compile", lambda x, *xs: compiled.for_h100(x._jitted, xs)
+        ),
+    ):
+        memory = f"{{:.1f}} GiB of a budget of {devices.budget() / 2**30:.1f}"
+        try:
+            total = run().value.size
+        except Sized:
+            most = max(counter.lanes.values())
+            return print(f"{name}: {most:,} lanes, {memory.format(counter.memory / 2**30)}")
+    launches, traffic, waits = counter.totals
+    print(
+        f"{name}: {total:,} states; lanes for each {max(counter.lanes.values()) / total:.2f}; "
+        f"{launches:,.0f} kernels, {waits:,.0f} waits; {traffic / total / 1e6:.2f} MB a state; "
+        f"{memory.format(counter.memory / 2**30)}"
+    )
+
+
+def warm(function, repeats=3):
     jax.block_until_ready(function())
     return statistics.median(timed(function)[1] for _ in range(repeats))
 
 
-@functools.partial(jax.jit, static_argnames="lanes")
-def in_lockstep(model, states, lanes):
+def baseline_rate(states):
+    """The published algorithm on the pendulum, credited with scaling perfectly over all devices."""
+    method = Executor(jem.quantities.OpenLoop(3), PENDULUM, states[0]).method
+
     def one(state):
-        return monte_carlo.solve(outcomes(model, state, 3)[0], jax.random.key(0), 1.0).value
+        return monte_carlo.solve(method.outcomes(PENDULUM, state)[0], jax.random.key(0), 1.0).value
 
-    return jax.lax.map(one, states, batch_size=lanes)
+    def in_groups(size):
+        return functools.partial(jax.jit(lambda xs: jax.lax.map(one, xs, batch_size=size)), states)
 
-
-def baseline_rate(model, states):
-    forms = [functools.partial(maps.baseline, model, states, 3)]
-    sizes = [2] if ON_CPU else [8, 32, SAMPLE]
-    forms += [functools.partial(in_lockstep, model, states, lanes) for lanes in sizes]
-    return (
-        len(states) / min(warm(form, 2) for form in forms) * (1 if ON_CPU else jax.device_count())
-    )
+    forms = [functools.partial(maps.baseline, PENDULUM, states, 3)]
+    forms += [in_groups(size) for size in (8, 32, 128) if devices.in_lockstep()]
+    return len(states) / min(warm(form, 2) for form in forms) * jax.device_count()
 
 
-def peak():
-    """Floating-point operations a second on one device: the better of XLA and, on a CPU, BLAS."""
-    side = 2048 if ON_CPU else 16384
-    matrix = jnp.ones((side, side))
-    forms = [functools.partial(dot, matrix, matrix)]
-    forms += [functools.partial(np.matmul, *[np.asarray(matrix)] * 2)] * ON_CPU
-    return 2 * side**3 / min(map(warm, forms))
-
-
-def rate(step, operand, operations):
-    """Operations a second in a loop of `step`, batched as a map batches it on one device."""
-    with jax.default_device(jax.devices()[0]):
-        lanes, threads = batching.Spread.of(2**14, ROWS**2).lanes, thread_count()
-
-    def loop(operand):
-        return jax.lax.fori_loop(0, REPEATS, lambda _, x: step(operand, x), jnp.ones(ROWS))
-
-    kernel = batching.on_one_core(loop if lanes == 1 else jax.vmap(loop))
-    if lanes > 1:
-        operand = jax.tree.map(lambda x: jnp.repeat(x[None], lanes, 0), operand)
-    calls = 8 * threads if ON_CPU else 1
-    seconds = warm(lambda: run_chunks(lambda *_: kernel(operand).block_until_ready(), calls, 1))
-    return operations * REPEATS * lanes * calls / seconds
+def times(name):
+    model, points, horizon = CASES[name]()
+    result, cold = timed(run := mapper(model, points, horizon))
+    rate = result.value.size / warm(run)
+    print(f"{name}: first call {cold:.1f} s, then {rate:,.0f} states a second; {result.tally()}")
+    if model is PENDULUM and result.value.size > 128:
+        chosen = np.random.default_rng(0).choice(result.value.size, 128, replace=False)
+        states = result.grid.states(model.names, chosen)
+        with jax.default_device(jax.devices("cpu")[0]):
+            errors = abs(result.value.ravel()[chosen] - maps.exact(model, states, 3))
+        print(
+            f"  {rate / baseline_rate(states):.0f} times the baseline; against float64, "
+            f"{np.sum(errors <= result.error.ravel()[chosen])} of 128 lie within .error"
+        )
 
 
 if __name__ == "__main__":
-    print(f"{jax.device_count()} x {machine()}")
-    model = jem.systems.pendulum()
-    grid = jem.Grid.of(model, 200 if ON_CPU else 1000)
-    chosen = np.random.default_rng(0).choice(grid.size, SAMPLE, replace=False)
-    states = grid.states(model.names, chosen)
-    run = functools.partial(jem.empowerment_map, model, grid, progress=False)
-    result, cold = timed(run)
-    fast, slow = grid.size / warm(run, 3), baseline_rate(model, states)
-    with jax.default_device(jax.devices("cpu")[0]):
-        errors = abs(result.value.ravel()[chosen] - maps.exact(model, states, 3))
-    covered = np.sum(errors <= result.error.ravel()[chosen])
-    print(
-        f"pendulum, {grid.size:,} states: cold {cold:.0f} s; {fast:,.0f} states a second, "
-        f"baseline {slow:,.0f}, ratio {fast / slow:.0f}\n"
-        f"against float64: worst error {errors.max():.1g}, {covered} of {SAMPLE} within .error"
-    )
-
-    most, rng = peak(), np.random.default_rng(0)
-    first, rest, overlap = (jnp.array(rng.random((n, ROWS))) for n in (LONG, SHORT, ROWS))
-    loops = {
-        "a look at the channel": (
-            lambda channel, x: 1 + 1e-9 * channel.divergences(x),
-            Separable(first, rest, rest.T, rest[0]),
-            4 * ROWS * LONG * SHORT,
-        ),
-        "a guided update": (lambda k, x: x * jnp.exp(-safe_log(dot(x, k))), overlap, 2 * ROWS**2),
-    }
-    print(f"measured peak: {most / 1e9:,.0f} GFLOP/s")
-    for name, loop in loops.items():
-        found = rate(*loop)
-        print(f"{name}: {found / 1e9:,.0f} GFLOP/s, {found / most:.0%} of the peak")
-    if covered < 0.97 * SAMPLE or not result.converged.all():
-        raise SystemExit("the accuracy check failed")
+    warnings.simplefilter("ignore", jem.AccuracyWarning)
+    print("Counts for an H100, not times" if COUNTS else f"{jax.device_count()} x {machine()}")
+    for name in [x for x in sys.argv[1:] if x != "--counts"] or CASES | (LARGE if COUNTS else {}):
+        (counts if COUNTS else times)(name)

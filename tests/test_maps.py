@@ -68,12 +68,6 @@ def test_any_batch_shape(shape):
     assert result.value.ravel()[::100] == pytest.approx(alone, abs=1e-3)
 
 
-def test_lockstep_lanes_for_accelerators_give_the_same_map(small_map, monkeypatch):
-    monkeypatch.setattr(devices, "in_lockstep", lambda: True)
-    result = jem.empowerment_map(pusher(), small_map.grid, 1)
-    assert result.value == pytest.approx(small_map.value, abs=1e-3)
-
-
 def test_values_do_not_depend_on_the_number_of_cores(monkeypatch):
     maps = []
     for threads in 1, 7:

@@ -43,7 +43,7 @@ class Bins(Protocol):
 def _centred(first: Outcomes, alive: Alive, turns: Array) -> tuple[Array, Array]:
     """A centre for the first samples, and their offsets from it."""
     x, alive = first.reshape(-1, first.shape[-1]), alive.ravel()
-    origin, rate = x[jnp.argmax(alive)], jnp.where(turns > 0, 2 * np.pi / turns, 0)
+    origin, rate = x[jnp.argmax(alive)], jnp.where(turns > 0, 2 * np.pi / jnp.asarray(turns), 0)
     phases = jnp.where(alive[:, None], jnp.exp(1j * rate * (x - origin)), 0).sum(0)
     centre = origin + jnp.angle(phases) * turns / (2 * np.pi)
     return centre, jnp.where(alive[:, None], wrap(x - centre, turns), 0)

@@ -20,6 +20,7 @@ from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import at_least, beside, column_sums, dot, is_inlined, stored
+from jempower.runtime import devices
 
 # With points this many deviations apart, the error estimates below stop being reliable.
 COARSEST = 2.0
@@ -123,7 +124,7 @@ class Lattice(NamedTuple):
         shares = np.repeat([[0, 1, 0.5], [0.07, 0, 0]], [dims, dims, len(waves) - 2 * dims], axis=1)
         blind, likely = (shares * errors).sum(1)
         lattice = cls(mixture, shape, steps, cover.error + mixture.image_error() + blind, likely)
-        if mixture.images or not mixture.shared:
+        if mixture.images or not mixture.shared or devices.in_lockstep():
             return lattice
         roots = [
             jnp.exp(-0.25 * lattice._offsets(k, n + 1, 0.25) ** 2) for k, n in enumerate(shape)
@@ -163,6 +164,8 @@ class Lattice(NamedTuple):
     def _axis(self, axis: int, second: bool) -> tuple[Array, Array]:
         """Each action's density at the points of one axis, and its log, as [point, action]."""
         offsets = self._offsets(axis, self.shape[axis], 0.75 if second else 0.25)
+        if not self.roots and not self.mixture.images:
+            return jnp.exp(-0.5 * offsets**2), -0.5 * offsets**2
         if not self.roots:
             density = self.mixture.density(axis, offsets)
             return density, safe_log(density)

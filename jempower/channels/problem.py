@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any, NamedTuple, Protocol
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -19,7 +20,9 @@ from jempower.channels.plans import Plan
 from jempower.channels.pooled import Pool
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.linalg import UNROLLED_DIMS
 from jempower.numerics.xla import dot, stored
+from jempower.runtime import batching, devices
 
 # The least share of tol that the solver's gap is given.
 NARROW_GAP = 0.1
@@ -27,6 +30,9 @@ NARROW_GAP = 0.1
 SENSITIVITY = 0.5
 # Channels whose first guesses differ by less than this, summed, have similar answers.
 SIMILAR = 0.1
+# States in lockstep all take this many iterations, which suffice for about 19 in 20 on a lattice.
+# The others go on by themselves, in up to so many groups.
+ROUNDS, LATE_GROUPS = 5, 32
 
 
 class Integrator(Protocol):
@@ -129,14 +135,35 @@ def _take_weights(weights: Array, index: Array | None) -> Array:
     return weights if index is None else weights.at[index].get(mode="fill", fill_value=0)
 
 
+class Overlap(NamedTuple):
+    """For weights, how much of them each row competes with.
+
+    An accelerator computes the matrix again at each use, sooner than it could read it.
+    """
+
+    source: Mixture | Array
+
+    @classmethod
+    def of(cls, mixture: Mixture) -> "Overlap":
+        afresh = devices.in_lockstep() and mixture.shared and mixture.dims <= UNROLLED_DIMS
+        return cls(mixture if afresh else mixture.overlap())
+
+    def __call__(self, weights: Array) -> Array:
+        if not isinstance(self.source, Mixture):
+            return dot(weights, self.source)
+        # Without the barrier, XLA would move the matrix out of the loop, and so store it.
+        same = lax.optimization_barrier((self.source, lax.stop_gradient(weights)))[0]
+        return (same.overlap().T * weights).sum(1)
+
+
 def _integrator(
     mixture: Mixture, cover: Cover, plan: Plan, policy: Array | None = None
-) -> tuple[Integrator, Array, Array | None]:
+) -> tuple[Integrator, Array, Overlap | None]:
     """The plan's integrator, weights to start from, and the overlaps if they are worth having."""
     start, overlap = mixture.active.astype(mixture.means.dtype), None
     if not plan.lattice or mixture.rows <= min(math.prod(plan.lattice), 2048):
-        overlap = lax.stop_gradient(mixture).overlap()
-        start /= jnp.maximum(dot(start, overlap), 1)  # Even over outcomes, not over actions.
+        overlap = Overlap.of(lax.stop_gradient(mixture))
+        start /= jnp.maximum(overlap(start), 1)  # Even over outcomes, not over actions.
     start /= start.sum()
     if plan.common:
         return common.Common(mixture, plan.common), start, overlap
@@ -147,23 +174,62 @@ def _integrator(
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-def _surrogate(overlap: Array, weights: Array) -> Array:
+def _surrogate(overlap: Overlap, weights: Array) -> Array:
     """The divergences, roughly and up to a constant for each row, by one small product."""
-    return -safe_log(dot(weights, overlap))
+    return -safe_log(overlap(weights))
 
 
-def _follow(warm: WarmStart, even: Array, overlap: Array) -> tuple[Array, Array]:
+def _follow(warm: WarmStart, even: Array, overlap: Overlap) -> tuple[Array, Array]:
     """Starting weights and a forecast, from the warm start if it is of a similar channel."""
     similar = jnp.abs(even - warm.even).sum() < SIMILAR
     start = jnp.where(similar & (even > 0), 0.85 * warm.weights + 0.15 * even, even)
     return start, jnp.where(similar, warm.offsets + _surrogate(overlap, start), jnp.nan)
 
 
+def _attempt(
+    integrator: Integrator,
+    overlap: Overlap | None,
+    room: Array,
+    tol: Array,
+    channel: Any,
+    carry: tuple,
+    rounds: int | None = None,
+) -> tuple:
+    """From a gap, a start and a forecast: the next three, and the bounds and their error.
+
+    The next gap is 0 if there is no call for another attempt.
+    """
+    gap, start, forecast, _ = carry
+    found = solver.blahut_arimoto(
+        channel,
+        start,
+        gap=jnp.where(gap > 0, gap, jnp.inf),  # Under vmap, those that are done come along.
+        surrogate=None if overlap is None else functools.partial(_surrogate, overlap),
+        forecast=forecast,
+        small=getattr(channel, "inlined", False),
+        rounds=rounds,
+    )
+    bounds, error = integrator.refine(channel, found, room)
+    # If the integration took more than was foreseen, a narrower gap can make up for it.
+    left = room - error - 2 * found.rounding
+    following = 0.8 * left * ((bounds.gap > left) & (left > NARROW_GAP * tol / 2) & (gap > left))
+    if rounds:
+        following = jnp.where(
+            (bounds.gap > left) & (found.gap + found.rounding > gap), gap, following
+        )
+    forecast = None if forecast is None else found.divergences - found.lower
+    return following, found.distribution, forecast, jnp.stack([*bounds[:2], error])
+
+
+def _attempts(*given: Any, first: tuple) -> tuple:
+    return lax.while_loop(lambda carry: carry[0] > 0, functools.partial(_attempt, *given), first)
+
+
 def _search(
     integrator: Integrator,
     channel: Any,
     even: Array,
-    overlap: Array | None,
+    overlap: Overlap | None,
     warm: WarmStart | None,
     room: Array,
     tol: Array,
@@ -177,27 +243,24 @@ def _search(
     if warm is not None and overlap is not None:
         start, forecast = _follow(warm, even, overlap)
 
-    def attempt(carry: tuple) -> tuple:
-        gap, start, forecast, *_ = carry
-        found = solver.blahut_arimoto(
-            channel,
-            start,
-            gap=gap,
-            surrogate=surrogate,
-            forecast=forecast,
-            small=getattr(channel, "inlined", False),
-        )
-        bounds, error = integrator.refine(channel, found, room)
-        # If the integration took more than was foreseen, a narrower gap can make up for it.
-        left = room - error - 2 * found.rounding
-        again = (bounds.gap > left) & (left > NARROW_GAP * tol / 2) & (gap > left)
-        forecast = None if forecast is None else found.divergences - found.lower
-        return 0.8 * again * left, found.distribution, forecast, jnp.stack([*bounds[:2], error])
-
     gap = jnp.maximum(integrator.room_for_gap(room), NARROW_GAP * tol)
-    first = gap, start, forecast, jnp.zeros(3)
-    _, weights, forecast, found = lax.while_loop(lambda carry: carry[0] > 0, attempt, first)
-    if forecast is not None and surrogate is not None:
+    given = integrator, overlap, room, tol
+    if devices.in_lockstep() and surrogate is not None and isinstance(integrator, Lattice):
+        guess = surrogate(even)
+        first = gap, even, guess - dot(even, guess), jnp.zeros(3)
+        last = _attempt(*given, channel, first, ROUNDS)
+        # From the start, since a weight that was driven near 0 is slow to come back.
+        arrays, rest = eqx.partition((given, (last[0], *first[1:])), eqx.is_array)
+
+        def go_on(arrays: tuple) -> tuple:
+            given, first = eqx.combine(arrays, rest)
+            return _attempts(*given, given[0].channel(), first=first)
+
+        last = batching.only_if(last[0] > 0, go_on, arrays, last, LATE_GROUPS)
+    else:
+        last = _attempts(*given, channel, first=(gap, start, forecast, jnp.zeros(3)))
+    _, weights, forecast, found = last
+    if warm is not None and surrogate is not None:
         warm = WarmStart(even * jnp.isfinite(tol), weights, forecast - surrogate(weights))
     return Bounds(found[0], found[1], weights), found[2], warm
 

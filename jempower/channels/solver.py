@@ -20,6 +20,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jempower.base import AnyArray, Result, Status
 from jempower.numerics.arithmetic import tree_sum
 from jempower.numerics.xla import INLINING, at_least, beside, dot, greatest, natively
+from jempower.runtime import devices
 
 MAX_ITERATIONS = 100_000
 # Nesterov's method is stable up to a step of 4/3 over the curvature, which is at most 1.
@@ -71,6 +72,17 @@ class _Search(NamedTuple):
     information: Float[Array, ""]
 
 
+def _repeated(going: Callable, step: Callable, carry: tuple, most: int) -> tuple:
+    """A while loop of at most so many trips. An accelerator asks the host at each trip of one."""
+    if not devices.in_lockstep():
+        return lax.while_loop(going, step, carry)
+
+    def masked(_: Array, old: tuple) -> tuple:
+        return jax.tree.map(lambda x, y: jnp.where(going(old), x, y), step(old), old)
+
+    return lax.fori_loop(0, most, masked, carry)
+
+
 def blahut_arimoto(
     channel: Channel,
     start: Float[Array, " action"],
@@ -81,6 +93,7 @@ def blahut_arimoto(
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
     small: bool = False,
+    rounds: int | None = None,
 ) -> Bounds:
     """Raise the mutual information until the bounds on the capacity are within `gap`.
 
@@ -102,6 +115,8 @@ def blahut_arimoto(
             less than `gap`. That is no bound on the error.
         small: Whether the channel has only products that `xla.is_inlined`, so that a CPU can run
             the whole loop as one function.
+        rounds: Run just so many iterations, and seek a good upper bound only in the last. Channels
+            in lockstep then wait neither for one another nor for the host.
     """
     active = start > 0
     floor = jnp.finfo(start.dtype).eps ** 2
@@ -152,11 +167,14 @@ def blahut_arimoto(
             return position[:2]
         offset, end = search.ascent - steer(search.weights), search.age + search.steps
         # The weights are not normalised in between: their sum corrects itself like any other mode.
-        return lax.while_loop(
-            lambda at: at[2] < end, lambda at: update(offset + steer(at[0]), *at), position
+        return _repeated(
+            lambda at: at[2] < end,
+            lambda at: update(offset + steer(at[0]), *at),
+            position,
+            MOST_UPDATES - 1,
         )[:2]
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: _Search, closing: bool = True) -> _Search:
         weights, velocity = climb(search)
         velocity, weights = jnp.where(weights > floor, velocity, 0), jnp.where(active, weights, 0)
         weights /= tree_sum(weights)
@@ -164,7 +182,10 @@ def blahut_arimoto(
         information = tree_sum(weights * divergences)
         ascent = jnp.where(active, divergences - information, 0)
 
-        old, (upper, hoped) = search.best, upper_bound(weights, ascent, information)
+        old, worst = search.best, greatest(ascent)
+        upper, hoped = (
+            upper_bound(weights, ascent, information) if closing else (information + worst, worst)
+        )
         better = (information >= old.lower) | (not accelerate)
         best = Bounds(
             lower=jnp.where(better, information, old.lower),
@@ -226,6 +247,9 @@ def blahut_arimoto(
         change=zero,
         information=zero - jnp.inf,
     )
+
+    if rounds:
+        return advance(lax.fori_loop(1, rounds, lambda _, x: advance(x, False), first)).best
 
     def loop(carry: tuple) -> tuple:
         best = lax.while_loop(unfinished, advance, carry[0]).best

@@ -68,11 +68,8 @@ def _solve_dense(channels: list[Any], shape: tuple[int, int], each: int, tol: np
     tables = np.zeros((len(channels), *shape), checks.working_dtype())
     for table, (rows, columns, values) in zip(tables, channels, strict=True):
         table[rows, columns] = values
-    options: dict[str, Any] = {"lanes": each if devices.in_lockstep() else 1}
-    options["one_core"] = tables[0].size <= BATCH_ENTRIES
-    return batching.Batch.of(tables, each).run(
-        _solve_member, tol, np.arange(len(tables)), **options
-    )
+    batch, small = batching.Batch.of(tables, each), tables[0].size <= BATCH_ENTRIES
+    return batch.run(_solve_member, tol, np.arange(len(tables)), one_core=small)
 
 
 def _shapes(heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
@@ -170,8 +167,10 @@ class Stack:
         shapes = _shapes(self.heights[dense], self.widths[dense])
         for shape in map(tuple, np.unique(shapes, axis=0).tolist()):
             members = dense[(shapes == shape).all(1)]
-            room = min(devices.room(), 2**22) if devices.in_lockstep() else BATCH_ENTRIES
+            room = 2**24 if devices.in_lockstep() else BATCH_ENTRIES
             each = int(np.clip(room // math.prod(shape), 1, 1024 if len(wanted) > 1 else 1))
+            if devices.in_lockstep():
+                each = min(each, 2 ** (len(members) - 1).bit_length())
             size = each * len(devices.devices())
             for group in np.split(members, range(size, len(members), size)):
                 yield group, _solve_dense(list(map(self._entries, group)), shape, each, tol)

@@ -225,7 +225,9 @@ def run(
         carries = _begin_all(both[1], starts, key, np.arange(math.prod(batch)))
         records = batching.each(lambda carry: _steps(*both, carry, steps, steps)[1], carries)  # type: ignore[call-arg]
     else:
-        records = _on_host(*both, starts, steps, key, facts, progress)  # type: ignore[call-arg]
+        learned = world.learned or getattr(getattr(agent, "model", None), "learned", False)
+        with devices.suited_to(scalar=world.tabular and len(shapes[0]) == 0, float64=learned):
+            records = _on_host(both[0], both[1], starts, steps, key, facts, progress)
     states = _joined([jax.tree.map(lambda x: x[:, None], starts), records[0]], 1)
     arrays = jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), (states, *records[1:]))
     episode = Episode(*arrays, world=world)  # type: ignore[misc]

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jempower.gp import posterior as gp
 from jempower.gp.posterior import Hyperparameters, Periods
 from jempower.gp.transitions import Transitions, spread
+from jempower.runtime import devices
 
 # The likelihood is that of a random sample of the rows. Each size costs a compilation.
 SAMPLE_SIZES = (64, 128, 256, 416, 640)
@@ -130,7 +131,7 @@ def learn(
             )
         best = None
         for guess in guesses:
-            with jax.enable_x64():
+            with jax.enable_x64(), devices.suited_to(float64=True):
                 values, loss, converged = jax.device_get(
                     _optimiser()(_free(guess), x, y, len(usable), columns)
                 )

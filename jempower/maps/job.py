@@ -86,6 +86,7 @@ class Job:
         else:
             like = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), self._flat)
         self.executor = Executor(quantity, solved, like, tol, key)
+        self.executor.size_for(self.total)
         self.settings = self._settings()
 
     def _settings(self) -> dict[str, Any]:

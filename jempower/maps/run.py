@@ -13,6 +13,7 @@ from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.quantities.empowerment import as_quantity
+from jempower.runtime import devices
 
 
 @checks.standard_promotion()
@@ -61,5 +62,6 @@ def empowerment_map(
         raise ValueError("out= stores no distributions; leave it out, and call .save on the map")
     if distributions and power is not None:
         raise ValueError("continuous actions have no list of sequences to keep weights for")
-    job = Job(model, states, as_quantity(quantity, horizon, plan, budget, power), tol, key, sweep)
-    return compute(job, progress, out, distributions)
+    quantity = as_quantity(quantity, horizon, plan, budget, power)
+    with devices.suited_to(float64=getattr(model, "learned", False)):
+        return compute(Job(model, states, quantity, tol, key, sweep), progress, out, distributions)

@@ -19,7 +19,7 @@ from jempower.models.functional import Functional, Periods
 from jempower.models.propagation import Moments, Prediction
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.programs import Facts, digest
-from jempower.runtime import kernels
+from jempower.runtime import devices, kernels
 
 # A model that does not show the length of its state is tried with these, to take its snapshot.
 USUAL_DIMS = range(1, 17)
@@ -298,7 +298,8 @@ class Simulator(Functional):
                 f"expected one state, and actions of shape {('step', *self.actions.shape[1:])}; "
                 f"got shapes {state.shape} and {actions.shape}"
             )
-        arrays = _predict(self.ready(state)[0], state, start, actions)
+        with devices.suited_to(float64=self.learned):
+            arrays = _predict(self.ready(state)[0], state, start, actions)
         return Prediction(**arrays._asdict(), labels=self.labels(dims), periods=self.periods)
 
     @checks.standard_promotion()

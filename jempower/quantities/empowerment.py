@@ -11,6 +11,7 @@ from jempower.channels.plans import Plan
 from jempower.quantities import tree
 from jempower.quantities.linearised import Linearised
 from jempower.quantities.open_loop import OpenLoop
+from jempower.runtime import devices
 from jempower.runtime.executor import Executor
 from jempower.shortfalls import THIN, shortfalls, warn_once
 
@@ -94,9 +95,9 @@ def empowerment(
         the weight.
     """
     state = one_state(model, state)
-    result = Executor.reused(
-        as_quantity(quantity, horizon, plan, budget, power), model, state, tol, key
-    ).one(state)
+    quantity = as_quantity(quantity, horizon, plan, budget, power)
+    with devices.suited_to(float64=model.learned):
+        result = Executor.reused(quantity, model, state, tol, key).one(state)
     if not checks.is_traced(result):
         refuse_if_too_large(result.status, model)
         warn_once(shortfalls(result) + [f"at this state {THIN}"] * bool(result.thin))

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from jempower.numerics.vmaps import collected, member
 from jempower.runtime import devices, kernels
+from jempower.runtime.lanes import MOST_LANES, Fitted
 
 # Warm starts stay within blocks this long. Maps are cut into chunks between blocks, so that their
 # values do not depend on the number of cores.
@@ -63,7 +64,9 @@ def in_turns(
     return jax.tree.map(lambda x: x.reshape(groups.size, *x.shape[2:])[: len(order)], results)
 
 
-def only_if(needed: Bool[Array, ""] | bool, function: Callable, operand: Any, old: Any) -> Any:
+def only_if(
+    needed: Bool[Array, ""] | bool, function: Callable, operand: Any, old: Any, groups: int = GROUPS
+) -> Any:
     """`function(operand)` if `needed`, and otherwise `old`, at no cost, even under vmap.
 
     A batched `lax.cond` runs both branches for every member and holds all their memory at once.
@@ -79,8 +82,12 @@ def only_if(needed: Bool[Array, ""] | bool, function: Callable, operand: Any, ol
             new = run() if olds is None else lax.cond(wanted, run, lambda: olds)
             return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), new)
         wanted = jnp.broadcast_to(wanted, size)
-        lanes = -(-size // (1 if olds is None else GROUPS)) if devices.in_lockstep() else 1
-        order = jnp.arange(size) if olds is None else jnp.nonzero(wanted, size=size)[0]
+        lanes = -(-size // (1 if olds is None else groups)) if devices.in_lockstep() else 1
+        order = (
+            jnp.arange(size)
+            if olds is None
+            else jnp.nonzero(wanted, size=size, fill_value=wanted.argmax())[0]
+        )
         new = in_turns(
             lambda x, _: (function(x), None), inputs, axes[1], order, wanted.sum(), lanes
         )
@@ -153,14 +160,15 @@ class Batch(NamedTuple):
         members: np.ndarray,
         *settings: Any,
         lanes: int = 1,
+        most: int | None = None,
         start: Callable | None = None,
         **options: bool,
-    ) -> tuple[kernels.Call, np.ndarray]:
+    ) -> tuple[kernels.Call | Fitted, np.ndarray]:
         """The kernel that runs these members, and where each one's result will lie.
 
         `function(shared, member, warm_start, *settings)` is as for `in_turns`, and
         `start(shared, member, *settings)` gives its cold start. If all members are run, each result
-        lies in its member's place.
+        lies in its member's place. A CPU runs `lanes` at once, and an accelerator up to `most`.
         """
         hands, each = 1 if self.mesh is None else self.mesh.size, self.each
         owners, local = np.divmod(self.places[members], each)
@@ -173,10 +181,19 @@ class Batch(NamedTuple):
             slots[own] = hand * each + np.arange(counts[hand])
         if self.mesh is not None:
             shared = jax.device_put(shared, NamedSharding(self.mesh, PartitionSpec()))
-        static = {"function": function, "start": start, "settings": settings, "mesh": self.mesh}
-        arguments = shared, self.arrays, order.ravel(), counts
-        lanes = max(min(lanes, each), 1)
-        return kernels.Call(_on_members, *arguments, lanes=lanes, **static, **options), slots
+        settled: dict[str, Any] = {"function": function, "start": start, "settings": settings}
+
+        def make(lanes: int) -> kernels.Call:
+            arguments = shared, self.arrays, order.ravel(), counts
+            return kernels.Call(
+                _on_members, *arguments, lanes=lanes, mesh=self.mesh, **settled | options
+            )
+
+        if devices.in_lockstep():
+            return Fitted(
+                make, int(counts.max()), each, MOST_LANES if most is None else most
+            ), slots
+        return make(max(min(lanes, each), 1)), slots
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         """As for `call`. Gives the members' results as NumPy arrays."""

@@ -1,11 +1,11 @@
 """Which devices and cores there are to work on."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 
-from jempower import checks
 from jempower.numerics import xla
 
 
@@ -30,10 +30,18 @@ def in_lockstep() -> bool:
     return platform() != "cpu"
 
 
-def room() -> int:
-    """The numbers that a batch's largest array may hold on one accelerator."""
-    memory = min((device.memory_stats() or {}).get("bytes_limit", 2**33) for device in devices())
-    return 2 ** (memory // (32 * checks.working_dtype().itemsize)).bit_length() // 2
+def budget() -> int:
+    """The bytes that one kernel may take on an accelerator, where two run at once."""
+    return min((x.memory_stats() or {}).get("bytes_limit", 2**33) for x in devices()) // 4
+
+
+def suited_to(*, scalar: bool = False, float64: bool = False) -> AbstractContextManager:
+    """Moves work to the CPU if it is a long loop of scalars, or needs float64 and this is a TPU."""
+    if platform() != "cpu" and (
+        scalar or ((float64 or jax.enable_x64.value) and platform() == "tpu")
+    ):
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return nullcontext()
 
 
 def cores() -> int:

@@ -24,7 +24,7 @@ from jempower import checks
 from jempower.base import AnyArray, Model, PyTree, Quantity, Result, Status, invalidate, widened
 from jempower.numerics import envelope, float64
 from jempower.numerics.programs import Facts
-from jempower.runtime import batching, devices, kernels, workers
+from jempower.runtime import batching, devices, kernels, lanes, workers
 
 MAX_ROUNDS = 10
 NO_GRADIENT = (
@@ -256,7 +256,8 @@ class Executor:
         self, quantity: Quantity, model: Any, state: PyTree, tol: Any = None, key: Any = 0
     ) -> None:
         self._given = quantity, model, state
-        self.model, self.facts = (None, Facts()) if model is None else model.ready(state)
+        ready: tuple[Any, Facts] = (None, Facts()) if model is None else model.ready(state)
+        self.model, self.facts = ready
         method = quantity.method(self.model, state, self.facts)
         if isinstance(method, OnHost) and checks.is_traced(method, self.model, state, tol, key):
             method = method.traceable(self.model, state)
@@ -279,7 +280,8 @@ class Executor:
         self._each, self._lanes = method.sizes()
         self.grain = getattr(method, "grain", min(batching.BLOCK, self._each))
         if devices.in_lockstep() and not isinstance(method, OnHost):
-            self._each = self._lanes = self._each * 8
+            self._each = min(self._each * (256 if self._each > 1 else 8), lanes.MOST_PLACES)
+        self._places: int | None = None
         self.chunk = self._each * len(devices.devices())
 
     @classmethod
@@ -306,6 +308,20 @@ class Executor:
     def threads(self) -> int:
         own = self.method.factorises(self.model, self._given[2])
         return devices.thread_count(self.facts.factorises or own)
+
+    def size_for(self, total: int) -> None:
+        """On an accelerator, cut a job of so many states into equal chunks."""
+        if devices.in_lockstep() and not isinstance(self.method, OnHost):
+            share = -(-total // (len(devices.devices()) * max(-(-total // self.chunk), 1)))
+            self._places = self._each = lanes.places_for(share, self._each)
+            self.chunk = self._each * len(devices.devices())
+
+    def _batch(self, states: PyTree, swept: dict, numbers: np.ndarray) -> batching.Batch:
+        each = self._each
+        if devices.in_lockstep() and self._places is None:
+            share = -(-len(numbers) // len(devices.devices()))
+            each = min(n for n in (each, *lanes.WIDTHS) if n >= share)
+        return batching.Batch.of(self._members(states, swept, numbers), each)
 
     def _members(self, states: PyTree, swept: dict, numbers: Any) -> Member:
         own = states, swept
@@ -359,11 +375,11 @@ class Executor:
         if isinstance(self.method, Planned) and not self._is_small:
             count = min(PILOT, total, self.chunk)
             numbers = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
-            members = self._members(*states_at(numbers), numbers)
-            problems = self._prepared(batching.Batch.of(members, self._each))
+            problems = self._prepared(self._batch(*states_at(numbers), numbers))
             self._menu = self.method.menu(problems, float(self.tol), total)
-            calls = [self._call_prepared(problems, numbers[:0], x)[0] for x in self._menu]
-            workers.side_by_side([x.compile for x in calls if not x.kernel.is_compiled])
+            if not devices.in_lockstep():  # There, a kernel also depends on how many it is for.
+                calls = [self._call_prepared(problems, numbers[:0], x)[0] for x in self._menu]
+                workers.side_by_side([x.compile for x in calls if not x.kernel.is_compiled])
 
     def batch(
         self,
@@ -378,7 +394,7 @@ class Executor:
         if isinstance(method, OnHost):
             result = method.solve_batch(self.model, states, self.key, self.tol, weights)
         else:
-            batch = batching.Batch.of(self._members(states, swept, numbers), self._each)
+            batch = self._batch(states, swept, numbers)
             batch = self._prepared(batch) if isinstance(method, Planned) else batch
             result = self._walk(batch, weights)
             if condensed and isinstance(method, Planned) and result.distribution is not None:
@@ -399,8 +415,7 @@ class Executor:
         with contextlib.ExitStack() as stack:
             if remedy == "wide":
                 stack.enter_context(jax.enable_x64())
-                if devices.platform() == "tpu":
-                    stack.enter_context(jax.default_device("cpu"))
+                stack.enter_context(devices.suited_to(float64=True))
             yield
 
     def _other(self, remedy: str) -> "Executor | None":
@@ -419,10 +434,18 @@ class Executor:
     def _prepared(self, batch: batching.Batch) -> batching.Batch:
         everyone = np.arange(len(batch.places))
         # A learned model's large products are faster in libraries than inline.
-        options = {"lanes": self._lanes, "one_core": not getattr(self.model, "learned", False)}
+        options: dict[str, Any] = {
+            "lanes": self._lanes,
+            "one_core": not getattr(self.model, "learned", False),
+        }
         options["quickly"] = self._is_small or not getattr(self.model, "noisy", False)
         call = batch.call(_prepare_member, self._shared, everyone, **options)[0]
-        if not call.kernel.is_compiled and batch.mesh is None and devices.cores() >= 4:
+        if (
+            not call.kernel.is_compiled
+            and batch.mesh is None
+            and devices.cores() >= 4
+            and not devices.in_lockstep()
+        ):
             # The usual plan is compiled meanwhile.
             shapes = batch._replace(arrays=call.shapes())
             usual = self.method.usual(_flat(shapes.arrays), float(self.tol))  # type: ignore[attr-defined]
@@ -441,7 +464,7 @@ class Executor:
             plan,
             self.method.solve,
             self.method.cold_start,
-            lanes=devices.room() // entries if devices.in_lockstep() else 1,
+            most=devices.budget() // (32 * entries) if devices.in_lockstep() else None,
             start=_start_prepared,
             one_core=entries <= (SMALL_ENTRIES if self._is_small else LARGE_ENTRIES),
             quickly=self._is_small or self.method.suits_quick_compiling(problems.arrays, plan),

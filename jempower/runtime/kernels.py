@@ -85,6 +85,7 @@ class Call:
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in self.leaves)
         key = function, structure, types, *static.items(), tuned, one_core, quickly
         key += jax.enable_x64.value, xla.INLINING.get(), devices.in_lockstep()
+        self.key = key
         with _lock:
             if (kernel := _cache.pop(key, None)) is None:
                 options = xla.cpu_options(one_core, quickly) if tuned else None

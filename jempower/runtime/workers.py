@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jempower.runtime.batching import BLOCK
-from jempower.runtime.devices import cores, devices, thread_count
+from jempower.runtime.devices import cores, devices, in_lockstep, thread_count
 
 QUIET_SECONDS = 2.0
 
@@ -62,7 +62,7 @@ def progress_bar(total: int, wanted: bool | None, label: str) -> Iterator[Callab
 def even_chunk(total: int, most: int, processes: int = 1, grain: int = BLOCK) -> int:
     """A chunk of at most `most` states, in whole grains, that keeps all threads equally busy."""
     unit, workers = grain * len(devices()), thread_count() * processes
-    if most < unit:
+    if most < unit or (in_lockstep() and processes == 1):
         return most
     units = math.ceil(total / unit)
     rounds = max(math.ceil(units / (workers * (most // unit))), 2)
