@@ -39,7 +39,7 @@ CARD = {
     "block_dim_limit_z": 2**16 - 1,
     "cuda_compute_capability": "{ major: 9 }",
 }
-NO_KERNEL = "parameter constant tuple get-tuple-element bitcast opt-barrier".split()
+NO_KERNEL = ["parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"]
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z\-]+)\((.*)")
 
 

@@ -30,15 +30,21 @@ if TYPE_CHECKING:
     from jempower.maps.information import mutual_information as mutual_information
     from jempower.maps.result import EmpowermentMap as EmpowermentMap
     from jempower.maps.run import empowerment_map as empowerment_map
+    from jempower.models.box import Box as Box
     from jempower.models.environment import Environment as Environment
     from jempower.models.simulator import Simulator as Simulator
     from jempower.models.tabular import TabularMDP as TabularMDP
     from jempower.quantities.empowerment import empowerment as empowerment
     from jempower.quantities.equivalence import equivalent_actions as equivalent_actions
+    from jempower.quantities.outcomes import Channel as Channel
+    from jempower.quantities.outcomes import channel as channel
 
 _SUBPACKAGES = ("control", "exploration", "gp", "plot", "quantities", "systems")
 _HOMES = {
     "AccuracyWarning": "base",
+    "Channel": "quantities.outcomes",
+    "channel": "quantities.outcomes",
+    "Box": "models.box",
     "EmpowermentMap": "maps.result",
     "Environment": "models.environment",
     "Grid": "maps.grid",

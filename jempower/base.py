@@ -129,7 +129,8 @@ class Result(Estimate):
         error: Its numerical error.
         status: Its `Status` number.
         distribution: The best weights over a channel's rows, or over `sequences`.
-        sequences: For empowerment, one row of action indices for each weight.
+        sequences: For empowerment, one row of action indices for each weight. With a `Box`, the
+            actions themselves.
         uncertainty: For a learned model, about how many nats its ignorance may hide.
         ceiling: The log of the number of distinct outcomes, where that is known.
     """
@@ -239,6 +240,12 @@ class Model(eqx.Module):
     def can_fail(self) -> bool:
         return type(self).has_failed is not Model.has_failed
 
+    def require_list(self, user: str) -> None:
+        if self.boxed:
+            raise ValueError(
+                f"{user} needs a list of actions, not a Box; use replace(actions=[...])"
+            )
+
     def observed_size(self, state: PyTree) -> int:
         """The numbers in an observation."""
         return sum(
@@ -287,6 +294,7 @@ class Model(eqx.Module):
 
 
 _OPTIONAL: dict[str, Any] = {
+    "boxed": False,
     "hold": 1,
     "name": "",
     "noisy": False,
@@ -360,6 +368,10 @@ class Quantity(eqx.Module):
     def lacks_gradient(self, problem: PyTree, tol: Any) -> AnyArray:
         """Whether the value may have a slope that differentiating its samples would miss."""
         return False
+
+    def for_member(self, policy: AnyArray) -> "Quantity":
+        """With one state's own distribution over its sequences."""
+        return eqx.tree_at(lambda method: method.asked.policy, self, policy)
 
     def sizes(self) -> tuple[int, int]:
         """The states in a chunk, and those of them that a CPU should prepare in lockstep."""

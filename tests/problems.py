@@ -159,3 +159,13 @@ def four_rooms(**changes):
             table[k, action, k if stays else cells.index(after)] = 1
     table = (1 - slip) * table + slip * table.mean(1, keepdims=True)
     return env, params, jax.vmap(lambda cell: start.replace(pos=cell))(env.coords), table
+
+
+TWO_ROOMS = "\n".join(["....#..."] * 3 + ["........"] + ["....#..."] * 4)
+
+
+def tiny_table(seed, states, actions):
+    """A random table, and for odd seeds a noisy sensor."""
+    rng = np.random.default_rng(seed)
+    table = rng.dirichlet(np.full(states, rng.choice([0.2, 0.5, 1])), (states, actions))
+    return table, rng.dirichlet(np.full(3, 0.3), states) if seed % 2 else None

@@ -131,3 +131,45 @@ def noisy_line_channel(mean, noise, fails, actions, start, horizon, sensor_std, 
     seen = np.arange(x[0] - 6 * sensor_std, x[-1] + 6 * sensor_std, sensor_std / 2)
     blur = np.exp(-0.5 * ((seen - x[:, None]) / sensor_std) ** 2)
     return np.column_stack([np.maximum(1 - rows.sum(1), 0), rows @ (blur / blur.sum(1)[:, None])])
+
+
+def policy_row(table, sensor, policy, discount=None):
+    """From state 0: the end of a policy [time, state], or the occupancy of a policy [state]."""
+    states, row = np.arange(len(table)), np.eye(len(table))[0]
+    if discount is None:
+        for actions in policy:
+            row = row @ table[states, actions]
+    else:
+        row = np.linalg.solve(np.eye(len(row)) - discount * table[states, policy].T, row) * (
+            1 - discount
+        )
+    return row if sensor is None else row @ sensor
+
+
+def closed_loop(table, sensor, horizon=None, discount=None):
+    """The capacity over every deterministic policy."""
+    states, actions = table.shape[:2]
+    choices = np.array(list(itertools.product(range(actions), repeat=states)))
+    policies = (
+        choices
+        if horizon is None
+        else itertools.product(choices[:: actions ** (states - 1)], *[choices] * (horizon - 1))
+    )
+    rows = np.array([policy_row(table, sensor, x, discount) for x in policies])
+    return capacity(np.unique(rows.round(14), axis=0), 1e-6)[0]
+
+
+def cumulative(table, rewards, discount, weight):
+    """By value iteration, with a few textbook updates of the policy in each sweep."""
+    values, policy = np.zeros(len(table)), np.full(rewards.shape, 1 / rewards.shape[1])
+    for _ in range(4000):
+        futures = rewards + discount * table @ values
+        if not weight:
+            values = futures.max(1)
+            continue
+        mixture = np.einsum("sa,san->sn", policy, table)[:, None]
+        gains = (table * np.log(np.maximum(table, 1e-300) / mixture)).sum(2) + futures / weight
+        values = weight * (policy * gains).sum(1)
+        policy = np.maximum(policy * np.exp(gains - gains.max(1, keepdims=True)), 1e-30)
+        policy /= policy.sum(1, keepdims=True)
+    return values

@@ -65,7 +65,7 @@ def test_other_integrators_and_tables_in_lockstep(widths):
     assert jem.empowerment_map(cliff, [[0.81]] * 2, 2).value == pytest.approx(0.472, abs=0.012)
     table = np.random.default_rng(0).dirichlet(np.ones(6) / 3, (6, 3))
     found = jem.empowerment_map(jem.TabularMDP(table), horizon=1).value
-    assert found == pytest.approx([reference.capacity(rows) for rows in table], abs=2e-5)
+    assert found == pytest.approx([reference.capacity(rows)[0] for rows in table], abs=2e-5)
     assert max(width for _, width in widths) > 1
 
 

@@ -74,7 +74,7 @@ def cart(x, u):
 
 @pytest.mark.parametrize(("process", "measured"), [(0.2, 0), (0, 0.05), (0.2, 0.15)])
 def test_the_kind_of_noise_is_found(process, measured):
-    x, u = run(lambda x, u, rng: cart(x, u[-1]) + [0, process * rng.normal()], 4, dims=2)
+    x, u = run(lambda x, u, rng: cart(x, u[-1]) + np.array([0, process * rng.normal()]), 4, dims=2)
     x += [0, measured] * np.random.default_rng(1).normal(size=x.shape)
     model = jem.gp.fit(x[:-1], u, x[1:], sensor_std=0.1)
     true = jem.Simulator(cart, THREE, sensor_std=0.1, process_std=[0, process])

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
 from jempower.base import AnyArray, Result, Status, invalidate
-from jempower.channels import solver
+from jempower.channels import costs, solver
 from jempower.numerics.arithmetic import safe_log, tree_sum
 from jempower.numerics.envelope import with_gradient
 from jempower.numerics.xla import column_sums, dot
@@ -75,16 +75,59 @@ def solve_table(
     return with_gradient(solver.conclude(bounds, tol), jax.grad(_information), rows)
 
 
+def table_information(rows: Array, weights: Array, tol: ArrayLike) -> Result:
+    """That of these weights. Pure, and differentiable in the rows and the weights."""
+    value = _information(rows, weights / weights.sum())
+    return solver.conclude(solver.Bounds(value, value, weights), tol)
+
+
+def _under_cost(rows: Array, excess: Array, tol: Array, limit: Array) -> Result:
+    fixed = lax.stop_gradient((rows, excess, tol))
+    result, price = costs.solve(Table.of(fixed[0]), *fixed[1:], limit)
+
+    def gradient(live: tuple, weights: Array, price: Array) -> tuple:
+        return jax.grad(_information)(live[0], weights), -price * weights
+
+    return with_gradient(result, gradient, (rows, excess), price)
+
+
 @kernels.kernel
-def _checked_capacity(rows: Array, tol: Array, guess: Array | None, limit: Array) -> Result:
+def _checked_capacity(
+    rows: Array, tol: Array, guess: Array | None, limit: Array, excess: Array | None
+) -> Result:
     valid = checks.are_distributions(rows).all() & (tol > 0)
     if guess is not None:
         valid &= checks.are_distributions(guess)
-    result = solve_table(jnp.where(valid, rows, 1), tol, guess, limit)
+    if excess is None:
+        result = solve_table(jnp.where(valid, rows, 1), tol, guess, limit)
+    else:
+        valid &= jnp.isfinite(excess).all() & (excess.min() <= 0)
+        result = _under_cost(jnp.where(valid, rows, 1), jnp.where(valid, excess, 0), tol, limit)
     return invalidate(result, ~valid, Status.INVALID_INPUT)
 
 
+def _excess(cost: Any, max_cost: Any, count: int) -> AnyArray:
+    """Each action's cost less the limit, or None if there is none."""
+    if cost is None and max_cost is None:
+        return None
+    if cost is None or max_cost is None:
+        raise ValueError("cost= and max_cost= go together")
+    cost, limit = checks.as_floats(cost, "cost"), checks.as_floats(max_cost, "max_cost")
+    if cost.shape != (count,) or limit.ndim:
+        raise ValueError(
+            f"cost must have shape ({count},) and max_cost be one number, got shapes {cost.shape} "
+            f"and {limit.shape}"
+        )
+    checks.require_finite(cost, "cost")
+    checks.require_finite(limit, "max_cost")
+    if not checks.is_traced(cost, limit) and limit < cost.min():
+        raise ValueError(f"max_cost is {limit:g}, but the cheapest action costs {cost.min():g}")
+    return cost - limit
+
+
 def as_channel(channel: Any) -> AnyArray:
+    if (channel := getattr(channel, "probabilities", channel)) is None:
+        raise ValueError("this channel's outcomes are no table; use empowerment on its model")
     if hasattr(channel, "toarray"):  # scipy.sparse, of which only the columns in use matter
         if channel.ndim == 2 and channel.nnz:
             channel = channel.tocsr()
@@ -121,6 +164,8 @@ def capacity(
     channel: Any,
     *,
     tol: ArrayLike | None = None,
+    cost: Any = None,
+    max_cost: ArrayLike | None = None,
     start: Any = None,
     max_iterations: int = solver.MAX_ITERATIONS,
 ) -> Result:
@@ -132,6 +177,8 @@ def capacity(
         channel: p(outcome | action), of shape [action, outcome], dense or `scipy.sparse`.
         tol: The error asked for; 1e-5 by default. float32 reaches a few times 1e-6, and
             float64 1e-10.
+        cost: A number for each action.
+        max_cost: The limit on its mean.
         start: A distribution over actions to start from, such as a similar channel's.
         max_iterations: The most iterations, each of up to 12 updates.
 
@@ -146,6 +193,7 @@ def capacity(
         checks.tolerance(tol, DEFAULT_TOL),
         guess,
         checks.whole_number(max_iterations, "max_iterations"),
+        _excess(cost, max_cost, len(rows)),
     )
     if not checks.is_traced(result):
         warn_once(shortfalls(result))

@@ -93,13 +93,14 @@ class Capacity(GaussianChannel):
     """Its state is the arguments of `_mixture`, and it has no model."""
 
     plan: Plan | None = eqx.field(static=True)
+    policy: AnyArray = None
 
     def sizes(self) -> tuple[int, int]:
         return 1, 1
 
     def prepare(self, model: None, state: tuple, key: Array) -> Problem:
         mixture, valid = _mixture(*state)
-        return Problem.of(mixture, Context(fault=~valid * Status.INVALID_INPUT), merge=True)
+        return Problem.of(mixture, Context(fault=~valid * Status.INVALID_INPUT), True, self.policy)
 
 
 @kernels.kernel
@@ -121,9 +122,7 @@ def _check_shapes(means: AnyArray, covariances: AnyArray) -> None:
         )
 
 
-def _sampled(state: tuple, key: Array | None, tol: ArrayLike | None, samples: int) -> Result:
-    if key is None:
-        raise ValueError("method='monte_carlo' needs a key, such as key=jax.random.key(0)")
+def _sampled(state: tuple, key: Array, tol: ArrayLike | None, samples: int) -> Result:
     entries = len(state[0]) ** 2 * checks.whole_number(samples, "samples", 2)
     way_out = "use fewer samples, or the default method"
     checks.require_room(entries, "the samples' densities", way_out, 4 * checks.MAX_ENTRIES)
@@ -159,6 +158,21 @@ def gaussian_mixture_capacity(
         raise ValueError(f"method must be 'auto' or 'monte_carlo', got {method!r}")
     if (plan if method == "monte_carlo" else key) is not None:
         raise ValueError("key= goes with method='monte_carlo', and plan= with method='auto'")
+    if method == "monte_carlo" and key is None:
+        raise ValueError("method='monte_carlo' needs a key, such as key=jax.random.key(0)")
+    return solve(means, covariances, tol, plan, key, samples)
+
+
+def solve(
+    means: Any,
+    covariances: Any,
+    tol: ArrayLike | None,
+    plan: Plan | None = None,
+    key: Array | None = None,
+    samples: int = 0,
+    policy: AnyArray = None,
+) -> Result:
+    """The capacity, by the Monte Carlo method if there is a key; or the information of a policy."""
     means, covariances = (
         checks.as_floats(means, "means"),
         checks.as_floats(covariances, "covariances"),
@@ -173,17 +187,19 @@ def gaussian_mixture_capacity(
         factors = _host_factors(covariances)
         if not checks.is_traced(means):
             means, factors = _condition(means, factors)
-            if method == "auto":  # Padded, so that channels of similar sizes share their kernels.
+            if key is None:  # Padded, so that channels of similar sizes share their kernels.
                 rows = np.arange(plans.rows_for(count)) % count
                 means, factors = means[rows], None if factors is None else factors[rows]
         elif factors.ndim == 3 and (factors == factors[0]).all():
             factors = factors[0]
     state = means, factors, np.int32(count)
-    if method == "monte_carlo":
+    if key is not None:
         result = _sampled(state, key, tol, samples)
     else:
         tol = plans.default_tol(means.shape[1]) if tol is None else tol
-        result = Executor.reused(Capacity(plan), None, state, tol, 0).one(state)
+        if policy is not None:
+            policy = (jnp if checks.is_traced(policy) else np).pad(policy, (0, len(means) - count))
+        result = Executor.reused(Capacity(plan, policy), None, state, tol, 0).one(state)
     if not checks.is_traced(result):
         if result.status == Status.TOO_LARGE:
             raise checks.TooLargeError(

@@ -186,7 +186,12 @@ class GaussianChannel(Planned):
         return np.bincount(leaders, weights, count)
 
     def with_gradient(self, problem: Problem, result: Result, tol: Array, plans: tuple) -> Result:
-        live = problem.mixture.means, problem.mixture.factors, problem.mixture.periods
+        live = (
+            problem.mixture.means,
+            problem.mixture.factors,
+            problem.mixture.periods,
+            problem.policy,
+        )
         gradient = functools.partial(_gradient, ladder=plans)
         return envelope.with_gradient(result, gradient, live, lax.stop_gradient(problem), tol)
 

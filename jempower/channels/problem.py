@@ -156,7 +156,7 @@ class Overlap(NamedTuple):
         return (same.overlap().T * weights).sum(1)
 
 
-def _integrator(
+def integrator_of(
     mixture: Mixture, cover: Cover, plan: Plan, policy: Array | None = None
 ) -> tuple[Integrator, Array, Overlap | None]:
     """The plan's integrator, weights to start from, and the overlaps if they are worth having."""
@@ -174,7 +174,7 @@ def _integrator(
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-def _surrogate(overlap: Overlap, weights: Array) -> Array:
+def surrogate_of(overlap: Overlap, weights: Array) -> Array:
     """The divergences, roughly and up to a constant for each row, by one small product."""
     return -safe_log(overlap(weights))
 
@@ -183,7 +183,7 @@ def _follow(warm: WarmStart, even: Array, overlap: Overlap) -> tuple[Array, Arra
     """Starting weights and a forecast, from the warm start if it is of a similar channel."""
     similar = jnp.abs(even - warm.even).sum() < SIMILAR
     start = jnp.where(similar & (even > 0), 0.85 * warm.weights + 0.15 * even, even)
-    return start, jnp.where(similar, warm.offsets + _surrogate(overlap, start), jnp.nan)
+    return start, jnp.where(similar, warm.offsets + surrogate_of(overlap, start), jnp.nan)
 
 
 def _attempt(
@@ -204,7 +204,7 @@ def _attempt(
         channel,
         start,
         gap=jnp.where(gap > 0, gap, jnp.inf),  # Under vmap, those that are done come along.
-        surrogate=None if overlap is None else functools.partial(_surrogate, overlap),
+        surrogate=None if overlap is None else functools.partial(surrogate_of, overlap),
         forecast=forecast,
         small=getattr(channel, "inlined", False),
         rounds=rounds,
@@ -238,7 +238,7 @@ def _search(
 
     `room` is what rounding leaves of `tol`. With an infinite `tol`, it gives up at once.
     """
-    surrogate = None if overlap is None else functools.partial(_surrogate, overlap)
+    surrogate = None if overlap is None else functools.partial(surrogate_of, overlap)
     start, forecast = even, None
     if warm is not None and overlap is not None:
         start, forecast = _follow(warm, even, overlap)
@@ -278,7 +278,7 @@ def solve(
         policy = _take_weights(problem.policy, index)
         policy = jnp.where(policy.any(), policy / policy.sum(), mixture.active)
     cover = Cover.of(problem.halves, problem.turns, tol)
-    integrator, even, overlap = _integrator(mixture, cover, plan, policy)
+    integrator, even, overlap = integrator_of(mixture, cover, plan, policy)
     channel, room = integrator.channel(), tol - SENSITIVITY * mixture.roundoff - _bias(problem)
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     if policy is not None:
@@ -336,19 +336,22 @@ def _conclude(
 
 
 def slopes(plan: Plan, operand: tuple) -> tuple:
-    """The gradient of the information in the means, factors and periods, by one plan."""
+    """The gradient of the information in the means, factors, periods and policy, by one plan."""
     live, weights, problem, tol = operand
     weights = problem.mixture.active * jnp.pad(weights, (0, problem.mixture.rows - len(weights)))
-    alive = weights.sum()
 
     def information(live: tuple) -> Array:
         whole = dataclasses.replace(
             problem.mixture, means=live[0], factors=live[1], periods=live[2]
         )
         part, index = _fit_rows(whole, plan.rows)
-        p = jnp.where(alive > 0, _take_weights(weights, index) / alive, part.active)
+        own = weights if live[3] is None else live[3]
+        alive = own.sum()
+        p = jnp.where(alive > 0, _take_weights(own, index) / jnp.maximum(alive, 1e-30), part.active)
         cover = Cover.of(problem.halves, whole.turns, tol)
-        channel = _integrator(part, cover, plan)[0].channel()
-        return alive * dot(p, jnp.where(part.active, channel.divergences(p), 0))
+        channel = integrator_of(part, cover, plan)[0].channel()
+        found = alive * dot(p, jnp.where(part.active, channel.divergences(p), 0))
+        failing = (problem.context.failure >= 0) * (1 - alive)
+        return found - alive * safe_log(alive) - failing * safe_log(failing)
 
     return jax.grad(information)(live)

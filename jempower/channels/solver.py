@@ -41,6 +41,14 @@ class Channel(Protocol):
         ...
 
 
+class _WithBonus(NamedTuple):
+    channel: Channel
+    bonus: Float[Array, " action"]
+
+    def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        return self.channel.divergences(weights) + self.bonus
+
+
 class Bounds(NamedTuple):
     """The best bounds so far. `lower` is the information that `distribution` carries."""
 
@@ -88,6 +96,7 @@ def blahut_arimoto(
     start: Float[Array, " action"],
     *,
     gap: ArrayLike,
+    bonus: Float[Array, " action"] | None = None,
     surrogate: Callable[[Array], Array] | None = None,
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
@@ -104,6 +113,8 @@ def blahut_arimoto(
         start: Weights to start from, at any scale. Rows with weight 0 are left out for good,
             which is how padding and merged rows are hidden.
         gap: In nats.
+        bonus: For each action, a number of nats that is added to d. The bounds are then on the
+            greatest information plus mean bonus.
         surrogate: A cheap function of the weights that changes about as d does, and by -log(c) when
             they are scaled by c. It steers the updates between two evaluations, and
             proposes weights for the upper bound. Weights that are left out must not affect it. By
@@ -119,6 +130,7 @@ def blahut_arimoto(
             in lockstep then wait neither for one another nor for the host.
     """
     active = start > 0
+    channel = channel if bonus is None else _WithBonus(channel, bonus)
     floor = jnp.finfo(start.dtype).eps ** 2
 
     steer = surrogate or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
@@ -150,10 +162,13 @@ def blahut_arimoto(
         )
         return upper, jnp.where(worthwhile, upper - information, cost)
 
+    def diameter(best: Bounds) -> Array:
+        """The curvature is at most the squared Hellinger diameter of the rows, and so at most
+        4 max(d): nearly useless channels can take long steps."""
+        return 4 * best.upper if bonus is None and not rounds else jnp.ones_like(best.upper)
+
     def climb(search: _Search) -> tuple[Array, Array]:
-        # The curvature is at most the squared Hellinger diameter of the rows, and so at most
-        # 4 max(d): nearly useless channels can take long steps.
-        step = STEP / jnp.clip(4 * search.best.upper, 1e-6, 1) if accelerate else 1.0
+        step = STEP / jnp.clip(diameter(search.best), 1e-6, 1) if accelerate else 1.0
 
         def update(ascent: Array, weights: Array, velocity: Array, age: Array) -> tuple:
             momentum = (age + 1) / (age + 4) * accelerate
@@ -167,6 +182,10 @@ def blahut_arimoto(
             return position[:2]
         offset, end = search.ascent - steer(search.weights), search.age + search.steps
         # The weights are not normalised in between: their sum corrects itself like any other mode.
+        if rounds:  # With no masks, which would move as much memory as the rest.
+            return lax.fori_loop(
+                1, MOST_UPDATES, lambda _, at: update(offset + steer(at[0]), *at), position
+            )[:2]
         return _repeated(
             lambda at: at[2] < end,
             lambda at: update(offset + steer(at[0]), *at),
@@ -213,7 +232,9 @@ def blahut_arimoto(
             ascent=ascent,
             age=age,
             trusted=trusted,
-            steps=jnp.where(4 * best.upper < 1, 1, steps),  # long steps would upset the sum
+            steps=MOST_UPDATES + 0 * steps
+            if rounds
+            else jnp.where(diameter(best) < 1, 1, steps),  # long steps would upset the sum
             change=jnp.abs(information - search.information),
             information=information,
         )

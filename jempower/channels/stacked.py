@@ -157,6 +157,12 @@ class Stack:
             self.matrix.data[entries],
         )
 
+    def dense(self) -> np.ndarray:
+        """[channel, row, column], if all have one height."""
+        count, width = len(self.heights), self.matrix.shape[1]
+        checks.require_room(self.matrix.shape[0] * width, "the channels", "merge states", 2**28)
+        return self.matrix.toarray().reshape(count, -1, width)
+
     def _solve(self, wanted: np.ndarray, tol: np.ndarray) -> Iterator[tuple[np.ndarray, Result]]:
         """Groups of the wanted channels, with their results."""
         heights, widths = bucket(self.heights, HEIGHTS), bucket(self.widths, WIDTHS)

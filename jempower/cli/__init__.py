@@ -44,6 +44,19 @@ Param = Annotated[
 Power = Annotated[
     float | None, Option(help="Use continuous actions, with this limit on their power.")
 ]
+InBox = Annotated[bool, Option("--box", help="Use every action in the range of the listed ones.")]
+Which = Annotated[
+    str | None,
+    Option(metavar="NAME", help="open-loop; or for a table closed-loop, cumulative or effective."),
+]
+Discount = Annotated[float | None, Option(help="For the quantities of tables. Default: 0.9.")]
+Reward = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE", help="For cumulative: a line for each state, of 1 number or one an action."
+    ),
+]
+Weight = Annotated[float | None, Option(help="For cumulative: the reward for one nat. Default: 1.")]
 Float64 = Annotated[bool, Option("--float64", help="Compute in double precision.")]
 Force = Annotated[bool, Option("--force", help="Replace files that this command did not write.")]
 Seed = Annotated[int, Option(help="Decides ties and noise.")]
@@ -85,7 +98,18 @@ def map_(
     tol: Tol = None,
     budget: Budget = None,
     power: Power = None,
+    box: InBox = False,
+    quantity: Which = None,
+    discount: Discount = None,
+    reward: Reward = None,
+    weight: Weight = None,
     param: Param = None,
+    policy: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="For effective: a line of chances for each state. Default: even."
+        ),
+    ] = None,
     sweep: Annotated[
         list[str] | None,
         Option(
@@ -216,6 +240,11 @@ def control(
     tol: Tol = None,
     budget: Budget = None,
     power: Power = None,
+    box: InBox = False,
+    quantity: Which = None,
+    discount: Discount = None,
+    reward: Reward = None,
+    weight: Weight = None,
     param: Param = None,
     seed: Seed = 0,
     out: Annotated[

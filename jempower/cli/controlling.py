@@ -10,11 +10,12 @@ import jax
 
 from jempower import checks, control, plot, storage
 from jempower.base import Model
-from jempower.cli import models, options, output
+from jempower.cli import models, options, output, quantities
 from jempower.cli.options import Request
 from jempower.control.episodes import FORMAT
 from jempower.numerics.hashing import named_arrays
 from jempower.plot.episodes import curves
+from jempower.quantities import Cumulative, Linearised
 from jempower.systems.acrobot import SWING_UP
 
 # What each built-in system needs to reach its upright state.
@@ -28,12 +29,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def _agent(model: Model, request: Request) -> control.Agent:
-    horizon = 3 if request.horizon is None else request.horizon
-    if request.power is None:
-        return control.greedy(model, horizon, tol=request.tol, budget=request.budget)
-    if request.budget is not None or request.tol is not None:
-        raise ValueError("--budget and --tol do not apply to continuous actions")
-    return control.gradient(model, horizon, power=request.power)  # type: ignore[arg-type]
+    quantity = quantities.of(request, 3)
+    if isinstance(quantity, Cumulative):
+        return control.follow(model, quantity, tol=request.tol)
+    if not isinstance(quantity, Linearised):
+        return control.greedy(model, quantity=quantity, tol=request.tol)
+    if request.tol is not None:
+        raise ValueError("--tol does not apply with --power")
+    return control.gradient(model, quantity.horizon, power=request.power)  # type: ignore[arg-type]
 
 
 def _picture(episode: control.Episode) -> Any:
@@ -69,7 +72,10 @@ def _describe(model: Model, state: Any) -> str:
 
 
 def run(request: Request) -> None:
-    request = options.with_defaults(request, PRESETS.get(request.model.lower(), {}))
+    preset = PRESETS.get(request.model.lower(), {})
+    request = options.with_defaults(
+        request, {k: x for k, x in preset.items() if not (request.box and k == "power")}
+    )
     params = options.parameters(request.param or [])
     model, name = models.load(
         request.model, SWING_UP | params if request.model.lower() == "acrobot" else params

@@ -7,7 +7,7 @@ import numpy as np
 
 from jempower import storage
 from jempower.base import Model
-from jempower.cli import models, options, output
+from jempower.cli import models, options, output, quantities
 from jempower.cli.options import Request
 from jempower.maps.files import FORMAT
 from jempower.maps.grid import Grid
@@ -49,10 +49,11 @@ def _place(result: EmpowermentMap, index: tuple) -> str:
 
 def _report(result: EmpowermentMap, found: Summary, seconds: float, bits: bool) -> str:
     unit, scale = ("bits", 1 / np.log(2)) if bits else ("nats", 1.0)
+    span = "horizon" if "horizon" in result.settings else "discount"
     return (
         f"{result.settings['model']}: {' x '.join(map(str, result.value.shape))} states, "
-        f"horizon {result.settings['horizon']}, {seconds:.1f} s\n"
-        f"empowerment: {found.least * scale:.4f} to {found.most * scale:.4f} {unit}, "
+        f"{span} {result.settings[span]}, {seconds:.1f} s\n"
+        f"{result.settings['quantity']}: {found.least * scale:.4f} to {found.most * scale:.4f} {unit}, "
         f"mean {found.mean * scale:.4f}, highest at {_place(result, found.peak)}\n"
         f"error: at most {found.error * scale:.2g} {unit}; {result.tally()}"
     )
@@ -61,24 +62,20 @@ def _report(result: EmpowermentMap, found: Summary, seconds: float, bits: bool) 
 def run(request: Request) -> None:
     model, name = models.load(request.model, options.parameters(request.param or []))
     model, grid = _configure(model, request)
-    horizon = (
-        models.HORIZONS.get(request.model.lower(), 3)
-        if request.horizon is None
-        else request.horizon
-    )
+    quantity = quantities.of(request, models.HORIZONS.get(request.model.lower(), 3))
     # A model's own file must not be taken for the map's.
     name = f"{name}-map" if models.is_file(request.model) else name
     out = output.data_path(request.out, name, (".nc", ".zarr"))
     models.require_other_file(request.model, out)
     stored, first = out.suffix.lower() == ".zarr", hosts.place()[0] == 0
-    settings = {key: getattr(request, key) for key in ("tol", "budget", "power")}
+    settings = {"quantity": quantity, "tol": request.tol}
     settings |= {"sweep": options.sweep(request.sweep or []), "out": out if stored else None}
     paths = [out] * (not stored) + [out.with_suffix(".png")]
     hosts.from_first(lambda: output.require_replaceable(FORMAT, request.force, *paths))
 
     with output.remarks(shown=first), contextlib.ExitStack() as stack:
         began = time.perf_counter()
-        result = empowerment_map(model, grid, horizon, **settings)
+        result = empowerment_map(model, grid, **settings)
         seconds = time.perf_counter() - began
         if (found := result.summary()) is None:
             raise ValueError("; ".join(shortfalls(result)))

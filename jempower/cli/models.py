@@ -13,6 +13,7 @@ from typing import Any
 from jempower import gp, systems
 from jempower.base import Model
 from jempower.cli import errors, options
+from jempower.models.box import Box
 from jempower.models.tabular import TabularMDP
 
 BUILT_IN: dict[str, Callable[..., Model]] = {
@@ -90,16 +91,18 @@ def _from_drawing(path: Path, params: dict[str, float]) -> Model:
 
 
 def configure(model: Model, request: Any) -> Model:
-    """The model with --hold and --noise applied. A table refuses a simulator's options."""
+    """The model with --hold, --noise and --box applied. A table refuses a simulator's options."""
     if model.tabular:
-        for option in "grid", "axis", "hold", "noise", "power":
-            if getattr(request, option, None) not in (None, []):
+        for option in "grid", "axis", "hold", "noise", "power", "box":
+            if getattr(request, option, None) not in (None, [], False):
                 raise ValueError(f"--{option} is for simulators, and {request.model} is a table")
         return model
     noise = None if request.noise is None else options.noise(request.noise)
     changes = {
         k: x for k, x in {"hold": request.hold, "sensor_std": noise}.items() if x is not None
     }
+    if getattr(request, "box", False):
+        changes["actions"] = Box(model.actions.min(0), model.actions.max(0))
     return model.replace(**changes) if changes else model
 
 

@@ -1,7 +1,8 @@
 """Control without rewards: take the action whose successor has the highest empowerment."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from jempower.base import GRAVITY, RANKS, AnyArray, Model, PyTree, Quantity, Res
 from jempower.channels.plans import ROUGH_TOL, Plan
 from jempower.control.agents import Agent, Decision, best, next_draw
 from jempower.maps.run import empowerment_map
+from jempower.models.box import Box
 from jempower.numerics.xla import dot
 from jempower.quantities.empowerment import as_quantity, one_state, require_model
 from jempower.runtime import batching, kernels
@@ -26,6 +28,8 @@ TIE = 1e-3
 DEFAULT_TOL = 0.01
 # The successors that are drawn for each action, where a step is random.
 SAMPLES = 8
+# Of the pattern search in a box, as shares of half its width.
+RADII = np.array([1, 0.5, 0.25])
 
 
 class TabularGreedy(Agent):
@@ -52,17 +56,23 @@ def _look_up(
 
 
 def successor_values(
-    executor: Executor, state: PyTree, key: Array, score: Callable[[Result], Array] | None = None
+    executor: Executor,
+    state: PyTree,
+    key: Array,
+    score: Callable[[Result], Array] | None = None,
+    moves: tuple[Model, Array] | None = None,
 ) -> Result:
     """Each action's successor's value, averaged over the noise of that step.
 
     All are solved roughly, and then to `tol` only if another might beat the best by that much.
-    `score` ranks them otherwise than by value; it must move no more than the value does.
+    `score` ranks them otherwise than by value; it must move no more than the value does. With
+    `moves`, a model and actions, it is those that move the state, and all are solved to `tol`.
     """
-    model, tol = executor.model, float(executor.tol)
-    count, samples = model.num_actions, SAMPLES if executor.facts.draws else 1
+    model, actions = moves or (executor.model, jnp.asarray(executor.model.actions))
+    count, tol = len(actions), float(executor.tol)
+    samples = SAMPLES if (model.ready(state)[1] if moves else executor.facts).draws else 1
     successors, weights = jax.vmap(lambda action: model.successors(state, action, key, samples))(
-        jnp.asarray(model.actions)
+        actions
     )
     flat = jax.tree.map(lambda x: x.reshape(weights.size, *x.shape[2:]), successors)
     prepared = jax.vmap(executor.prepare)(flat)
@@ -77,7 +87,8 @@ def successor_values(
         found = jax.tree.map(lambda x: dot(x.reshape(count, -1), weights[0].astype(x.dtype)), found)
         return dataclasses.replace(found, status=status)
 
-    if tol >= ROUGH_TOL or not isinstance(executor.method, Planned) or executor.method.plan:
+    planned = isinstance(executor.method, Planned) and not getattr(executor.method, "plan", None)
+    if moves or tol >= ROUGH_TOL or not planned:
         return averaged(batching.each(solve, prepared))
     solved = batching.each(lambda one: solve(one, ROUGH_TOL, 1), prepared)
     rough = averaged(solved)
@@ -91,39 +102,109 @@ def successor_values(
 
 
 class Greedy(Agent):
-    """Solves every successor at every step."""
+    """Solves every successor at every step. `others` are the models after the first."""
 
     model: Model
+    others: tuple[Model, ...]
     quantity: Quantity
+    weights: tuple[float, ...] = eqx.field(static=True)
     tol: float = eqx.field(static=True)
 
     @checks.standard_promotion()
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
         state = one_state(self.model, state)
-        model, facts = self.model.ready(state)
-        return _decide(model, self.quantity, memory, state, tol=self.tol, code=facts.digest)
+        models, facts = zip(*(x.ready(state) for x in (self.model, *self.others)), strict=True)
+        settings = {
+            "weights": self.weights,
+            "tol": self.tol,
+            "code": tuple(x.digest for x in facts),
+        }
+        return _decide(models, self.quantity, memory, state, **settings)
+
+
+def _within_box(scores: Callable[[Array], Result], box: Box, key: Array) -> tuple[Array, Result]:
+    """Actions and their scores, of the last of several ever smaller samples about the best."""
+    shape = np.shape(box.low)
+    axes = np.eye(math.prod(shape))
+    corners = jax.random.rademacher(key, (2 * (len(axes) > 1) * len(axes), len(axes)))
+    offsets = jnp.vstack([0 * axes[:1], axes, -axes, corners]).reshape(-1, *shape)
+
+    def narrow(centre: Array, radius: Array) -> tuple[Array, tuple]:
+        places = (centre + radius * offsets).clip(-1, 1)
+        found = scores(box.at(places))
+        return places[jnp.argmax(jnp.nan_to_num(found.value, nan=-jnp.inf))], (
+            box.at(places),
+            found,
+        )
+
+    return jax.tree.map(lambda x: x[-1], lax.scan(narrow, jnp.zeros(shape), RADII)[1])
 
 
 @kernels.kernel
 def _decide(
-    model: Model, quantity: Quantity, key: Array, state: PyTree, *, tol: float, code: str
+    models: tuple[Model, ...],
+    quantity: Quantity,
+    key: Array,
+    state: PyTree,
+    *,
+    weights: tuple[float, ...],
+    tol: float,
+    code: tuple[str, ...],
 ) -> tuple[Array, Decision]:
-    (key, draw), (model, state) = next_draw(key), lax.stop_gradient((model, state))
-    own, step = jax.random.split(jax.random.fold_in(key, 1))
-    found = successor_values(Executor(quantity, model, state, tol, own), state, step)
+    (key, draw), (models, state) = next_draw(key), lax.stop_gradient((models, state))
+    (own, step), model = jax.random.split(jax.random.fold_in(key, 1)), models[0]
+
+    def scores(actions: Array) -> Result:
+        moves = None if weights == (1,) and not model.boxed else (model, actions)
+        terms = [
+            (
+                weight,
+                successor_values(
+                    Executor(quantity, each, state, tol, own), state, step, None, moves
+                ),
+            )
+            for weight, each in zip(weights, models, strict=True)
+            if weight
+        ]
+        ranks = jnp.stack([jnp.asarray(RANKS)[x.status] for _, x in terms]).max(0)
+        value, error = sum(w * x.value for w, x in terms), sum(abs(w) * x.error for w, x in terms)
+        return Result(value, error, jnp.asarray(GRAVITY)[ranks])
+
+    if model.boxed:
+        actions, found = _within_box(scores, model.box, step)
+    else:
+        found = scores(actions := jnp.asarray(model.actions))
     index = best(found.value, draw, TIE * tol)
     # From a sound state, a successor can be invalid only because the step diverged.
     sound = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state)]).all()
     diverged = (found.status[index] == Status.INVALID_INPUT) & sound
     status = jnp.where(diverged, Status.DIVERGED, found.status[index]).astype(jnp.int8)
-    action = jnp.asarray(model.actions)[index]
-    return key, Decision(action, index, found.value[index], found.error[index], status)
+    number = jnp.where(model.boxed, -1, index)
+    return key, Decision(actions[index], number, found.value[index], found.error[index], status)
+
+
+def _of_tables(models: list[Any], weights: tuple, quantity: Quantity, tol: Any) -> Agent:
+    maps = [
+        (w, empowerment_map(x, quantity=quantity, tol=tol))
+        for w, x in zip(weights, models, strict=True)
+        if w
+    ]
+    table, ranks = models[0].transitions.matrix(), np.max([RANKS[x.status] for _, x in maps], 0)
+    worst = GRAVITY[np.maximum.reduceat(ranks[table.indices], table.indptr[:-1])]
+    scores, statuses = (
+        x.reshape(-1, models[0].num_actions)
+        for x in (table @ sum(w * x.value for w, x in maps), worst)
+    )
+    return TabularGreedy(
+        models[0], scores, statuses, 2 * sum(abs(w) * np.nanmax(x.error) for w, x in maps)
+    )
 
 
 def greedy(
-    model: Model,
+    model: Model | Sequence[Model],
     horizon: int | None = None,
     *,
+    weights: Sequence[float] | None = None,
     quantity: Quantity | None = None,
     tol: ArrayLike | None = None,
     plan: Plan | None = None,
@@ -134,19 +215,28 @@ def greedy(
     The successor is one step away, whatever the model's `hold`. Ties go by the agent's key. A
     table is mapped once, here. The options are those of `empowerment`, but for other models `tol`
     is how far the chosen successor may be from the best, 0.01 by default. One without a close
-    rival is solved only to 0.03.
+    rival is solved only to 0.03. In a `Box`, the action is found by a short pattern search.
+
+    Args:
+        model: Or several that share their states. The agent has the first one's actions.
+        weights: For several models, the weight of each one's empowerment. By default, 1 each.
     """
-    require_model(model)
+    models = list(model) if isinstance(model, list | tuple) and model else [model]
+    for each in models:
+        require_model(each)
+    shares = checks.as_floats([1] * len(models) if weights is None else weights, "weights")
+    if shares.shape != (len(models),) or not np.isfinite(shares).all() or not shares.any():
+        raise ValueError(f"weights must have a number for each model, not all 0; got {weights}")
+    if (
+        len({x.num_states if x.tabular else x.dims for x in models} - {None}) > 1
+        or len({x.tabular for x in models}) > 1
+    ):
+        raise ValueError(f"the models must share their states, got {models!r:.200}")
     quantity = as_quantity(quantity, horizon, plan, budget)
-    if model.tabular:
-        found = empowerment_map(model, quantity=quantity, tol=tol)
-        table = model.transitions.matrix()
-        worst = np.maximum.reduceat(RANKS[found.status[table.indices]], table.indptr[:-1])
-        scores, statuses = (
-            x.reshape(-1, model.num_actions) for x in (table @ found.value, GRAVITY[worst])
-        )
-        return TabularGreedy(model, scores, statuses, 2 * np.nanmax(found.error))
+    if models[0].tabular:
+        return _of_tables(models, tuple(shares), quantity, tol)
     tol = float(checks.tolerance(tol, DEFAULT_TOL))
-    if model.dims:  # Wrong options are refused now.
-        Executor(quantity, model, np.zeros(model.dims), tol)
-    return Greedy(model, quantity, tol)
+    for each in models:
+        if each.dims:  # Wrong options are refused now.
+            Executor(quantity, each, np.zeros(each.dims), tol)
+    return Greedy(models[0], tuple(models[1:]), quantity, tuple(shares.tolist()), tol)

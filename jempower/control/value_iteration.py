@@ -105,6 +105,7 @@ def value_iteration(
     """
     if not isinstance(model, Simulator):
         raise TypeError(f"value iteration needs a Simulator or a learned model, got {model!r:.60}")
+    model.require_list("value iteration")
     grid = grid or Grid.of(model, 1000)
     names = grid.state_names(model)
     if grid.fixed:

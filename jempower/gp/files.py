@@ -14,6 +14,7 @@ from jempower.gp.model import LearnedModel
 from jempower.gp.posterior import Hyperparameters, Posterior
 from jempower.gp.report import Report
 from jempower.gp.transitions import ODD, Transitions
+from jempower.models.box import Box
 
 FORMAT, FORMAT_VERSION = "jempower model", 2
 DIMENSIONS = {
@@ -67,6 +68,7 @@ def save(model: LearnedModel, path: str | os.PathLike) -> None:
         "jempower": __version__,
         "settings": json.dumps(settings),
         "lags": model.lags,
+        "box": int(model.boxed),
         "recipe": json.dumps(model.recipe._asdict()),
     }
     variables = {name: (dims, np.asarray(arrays[name], float)) for name, dims in DIMENSIONS.items()}
@@ -90,7 +92,9 @@ def _from_version_1(data: Any) -> Any:
     """It had no past, no marks and no reactions to its limits."""
     dims, rows = data.sizes["dim"], data.sizes["row"]
     added = {"reactions": np.zeros((2, 2, dims, dims)), "marks": np.zeros(rows)}
-    return data.assign({k: (DIMENSIONS[k], x) for k, x in added.items()}).assign_attrs(lags=0)
+    return data.assign({k: (DIMENSIONS[k], x) for k, x in added.items()}).assign_attrs(
+        lags=0, box=0
+    )
 
 
 def _from_dataset(data: Any) -> LearnedModel:
@@ -110,6 +114,8 @@ def _from_dataset(data: Any) -> LearnedModel:
             x["rmse"], x["change_std"], x["coverage"], hyper.noise, x["converged"] > 0, odd, names
         ),
     )
+    if data.attrs["box"]:
+        settings["actions"] = Box(*settings["actions"])
     failure = None
     if "failure_bounds" in data:
         failure = Failure(*(data[f"failure_{k}"].transpose(*d).values for k, d in FAILURE.items()))

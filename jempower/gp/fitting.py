@@ -14,6 +14,7 @@ from jempower.gp.logs import Log
 from jempower.gp.model import LearnedModel
 from jempower.gp.support import circles
 from jempower.gp.transitions import Transitions
+from jempower.models.box import Box
 from jempower.models.capture import Function
 from jempower.models.functional import as_periods
 from jempower.models.simulator import Simulator
@@ -35,6 +36,8 @@ def _region(data: Transitions, periods: Sequence[float | None]) -> list[Any]:
 
 
 def _action_set(data: Transitions, given: Any, logged: np.ndarray) -> np.ndarray:
+    if isinstance(given, Box):
+        return _action_set(data, [given.low, given.high], logged)
     if given is None:
         actions = transitions.distinct_actions(data)
         actions = actions.astype(int) if logged.dtype.kind in "iub" else actions
@@ -137,7 +140,7 @@ def fit(
         fail: For each dimension, the `(low, high)` outside which a state has failed, or None.
         lags: The earlier steps that the next state depends on. By default they are found, where
             rows follow one another.
-        action_set: The actions to plan with. By default the distinct logged ones, if they are few.
+        action_set: The actions to plan with, or a `Box`. By default the distinct logged ones, if they are few.
         noise: What the scatter in the data is. Noise of "measurement" is left out of predictions.
             "process" noise is the system's own, and is added at every step. By default the split is
             found, where rows follow one another; otherwise, if it matters, you are asked.
@@ -207,7 +210,9 @@ def fit(
             f"{names[a]} and {names[b]} are the cosine and the sine of one angle, and most pairs on "
             "a grid are impossible. Join them, with --angle NAME=COS:SIN or read_log(angles=)"
         )
-    model = LearnedModel(actions=planned, **options | found.parts())
+    model = LearnedModel(
+        actions=action_set if isinstance(action_set, Box) else planned, **options | found.parts()
+    )
     assert model.report is not None
     warn_once(remarks + model.report.remarks())
     return model

@@ -53,7 +53,8 @@ def to_dataset(result: EmpowermentMap) -> xr.Dataset:
         attrs["layout"] = json.dumps({k: v for k, v in vars(result.layout).items() if k != "cells"})
     if result.distribution is not None:
         variables["distribution"] = ((*dims, "sequence"), result.distribution)
-        sequence_dims = (*dims, "sequence", "step")[-result.sequences.ndim :]
+        controls = ["control"] * (result.sequences.ndim > len(dims) + 2)
+        sequence_dims = (*dims, "sequence", "step", *controls)[-result.sequences.ndim :]
         variables["sequences"] = (sequence_dims, result.sequences)
     return xr.Dataset(variables, coords, attrs)
 

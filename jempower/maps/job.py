@@ -15,7 +15,7 @@ from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
 from jempower.numerics.programs import digest
 from jempower.quantities.empowerment import require_model
-from jempower.runtime.executor import Executor
+from jempower.runtime.executor import POLICY, Executor
 
 
 def _sweep_axes(sweep: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
@@ -49,6 +49,7 @@ class Job:
         key: Any = 0,
         sweep: Mapping[str, Any] | None = None,
     ) -> None:
+        self.policies: np.ndarray | None = None  # [state, weight], if each has its own
         require_model(model)
         self.model, self.quantity, self.grid, self.states = model, quantity, None, None
         self.names: tuple[str, ...] = model.names or ()
@@ -122,7 +123,8 @@ class Job:
         else:
             points, rows = np.divmod(numbers, self._count)
             states, axes = jax.tree.map(lambda x: x[rows], self._flat), Grid(**self.sweep)
-        return states, {name: axes.states((name,), points)[:, 0] for name in self.sweep}
+        own = {} if self.policies is None else {POLICY: self.policies[numbers]}
+        return states, own | {name: axes.states((name,), points)[:, 0] for name in self.sweep}
 
     def solve(self, numbers: np.ndarray, weights: bool = False) -> Result:
         return self.executor.batch(*self.states_at(numbers), numbers, weights)

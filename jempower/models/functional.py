@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jempower import checks
 from jempower.base import AnyArray, Model, PyTree, brief
+from jempower.models.box import Box
 from jempower.models.capture import Function
 
 Periods = tuple[float | None, ...]
@@ -46,13 +47,14 @@ class Functional(Model):
     """A step function, its actions, and the options of `Simulator` and `Environment`."""
 
     dynamics: Function
-    actions: AnyArray
+    actions: AnyArray  # of a box, its two ends
     sensor_std: AnyArray
     params: Any
     terminal: Function | None
     sensor: Function | None
     periods: Periods | None = eqx.field(static=True)
     sensor_periods: Periods | None = eqx.field(static=True)
+    boxed: bool = eqx.field(static=True)
     hold: int = eqx.field(static=True)
     names: tuple[str, ...] | None = eqx.field(static=True)
     units: tuple[str, ...] | None = eqx.field(static=True)
@@ -64,7 +66,12 @@ class Functional(Model):
         for field, key in ("dynamics", "step"), ("terminal", "terminal"), ("sensor", "sensor"):
             absent = given[key] is None and key != "step"
             setattr(self, field, None if absent else Function.of(given[key], key, on_vectors))
-        self.actions = checks.as_array(given["actions"], "actions").copy()
+        actions = given["actions"]
+        self.boxed = isinstance(actions, Box)
+        if self.boxed and not on_vectors:
+            raise TypeError("an Environment takes a list of actions; a Box needs a Simulator")
+        actions = [actions.low, actions.high] if self.boxed else actions
+        self.actions = checks.as_array(actions, "actions").copy()
         if not self.actions.ndim or not self.actions.size:
             raise ValueError(
                 f"actions must have one entry for each action, got {given['actions']!r}"
@@ -117,7 +124,13 @@ class Functional(Model):
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        return {"step": self.dynamics} | {k: v for k, v in vars(self).items() if k != "dynamics"}
+        fields = {k: v for k, v in vars(self).items() if k not in ("dynamics", "boxed")}
+        return fields | {"step": self.dynamics, "actions": self.box or self.actions}
+
+    @property
+    def box(self) -> Box | None:
+        """Its actions, if they are continuous."""
+        return Box(*self.actions) if self.boxed else None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
@@ -140,13 +153,17 @@ class Functional(Model):
         named = {jax.tree_util.keystr(k, simple=True, separator="."): brief(x) for k, x in params}
         noise = {} if self.process_std is None else {"process_std": self.process_std}
         noise = {k: "a function" if callable(x) else brief(x) for k, x in noise.items()}
-        return noise | {
-            "model": self.name,
-            "actions": brief(self.actions),
-            "hold": self.hold,
-            "sensor_std": None if self.sensor_std is None else brief(self.sensor_std),
-            "params": named,
-        }
+        return (
+            noise
+            | ({"box": True} if self.boxed else {})
+            | {
+                "model": self.name,
+                "actions": brief(self.actions),
+                "hold": self.hold,
+                "sensor_std": None if self.sensor_std is None else brief(self.sensor_std),
+                "params": named,
+            }
+        )
 
     def _as_vector(self, seen: Array) -> Float[Array, " observed"]:
         """A sensor's reading, checked against the options that have an entry for each output."""

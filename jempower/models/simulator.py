@@ -61,7 +61,7 @@ class Simulator(Functional):
 
     Args:
         step: `step(state, action) -> next_state`, for one state vector and one action.
-        actions: One entry, scalar or vector, for each action.
+        actions: One entry, scalar or vector, for each action; or a `Box`.
         sensor_std: The noise on the final observation, in its units: the resolution at which
             outcomes are told apart. A scalar, or one value for each observed dimension.
         process_std: Gaussian noise that is added to the state after every step: a scalar, one
@@ -130,7 +130,10 @@ class Simulator(Functional):
         noises = {
             key: x for key in ("sensor_std", "process_std") if (x := vars(self)[key]) is not None
         }
-        parts = [f"{self.name!r} on {state}" if self.name else state, f"{self.num_actions} actions"]
+        parts = [
+            f"{self.name!r} on {state}" if self.name else state,
+            str(self.box or f"{self.num_actions} actions"),
+        ]
         parts += [
             f"{key}={'a function' if callable(x) else checks.one_line(x)}"
             for key, x in noises.items()

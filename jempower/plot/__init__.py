@@ -8,7 +8,7 @@ import importlib
 from typing import Any
 
 _HOMES = dict.fromkeys(["animation", "episode", "phase"], "episodes")
-_HOMES |= {"empowerment_map": "maps", "grid": "maps"}
+_HOMES |= {"empowerment_map": "maps", "grid": "maps", "skills": "maps"}
 _HOMES |= {"exploration": "explorations", "prediction": "predictions"}
 __all__ = sorted(set(_HOMES) - {"grid"})
 

@@ -1,5 +1,6 @@
 """Pictures of maps."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -163,3 +164,29 @@ def empowerment_map(
         title = [settings["model"], name, *(f"{n:,} {text}" for text, n in remarks.items() if n)]
         each.set_title(", ".join(filter(None, title)), **LITERAL)
     return axes[0] if len(axes) == 1 else axes
+
+
+def skills(found: Any, ax: Any = None, *, count: int = 12) -> Any:
+    """Draw where each of the heaviest skills of a closed-loop result ends, and return the axes.
+
+    With a layout, each gets a panel, summed over the layout's own. Otherwise each is a row.
+
+    Args:
+        ax: The axes to draw on: with a layout, one for each skill.
+        count: The most skills to draw.
+    """
+    rows, layout = found.outcomes[:count], found.layout
+    titles = [f"weight {weight:.3f}" for weight in found.distribution[:count]]
+    if layout is None:
+        ax = ax or _new_axes(1)[0]
+        image = ax.imshow(rows, cmap=COLOURS, aspect="auto", interpolation="nearest")
+        ax.set(xlabel="outcome", ylabel="skill", yticks=range(len(rows)), yticklabels=titles)
+        ax.figure.colorbar(image, ax=ax, label="chance")
+        return ax
+    axes = _new_axes(len(rows)) if ax is None else list(np.ravel(ax))
+    places, cells = np.unique(layout.cells * [0, 1, 1], axis=0, return_inverse=True)
+    merged = dataclasses.replace(layout, cells=places)
+    for each, row, title in zip(axes, rows, titles, strict=False):
+        draw_panels([each], merged, np.bincount(cells.ravel(), row), layout.panels[:1])
+        each.set_title(title)
+    return axes

@@ -27,6 +27,7 @@ def equivalent_actions(
     state = one_state(model, state)
     if checks.is_traced(model, state):
         raise TypeError("equivalent_actions gives lists of varying length, and cannot be traced")
+    model.require_list("equivalent_actions")
     within = float(checks.scalars({"within": within}, {})["within"])
     asked = Executor(OpenLoop(horizon), model, state)
     labels = asked.method.first_action_classes(asked.model, state, within)  # type: ignore[attr-defined]

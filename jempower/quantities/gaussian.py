@@ -117,7 +117,7 @@ class GaussianTree(GaussianChannel):
     def of(cls, asked: Sequences, model: Model, state: PyTree, facts: Facts) -> "GaussianTree":
         dims, observed = tree.size_of(state), model.observed_size(state)
         numbers = dims * (dims + 2) if model.noisy else dims
-        if asked.budget is None:
+        if asked.are_all:
             tree.count_sequences(model.num_actions, asked.horizon, numbers)
         periods, images = model.observed_periods, 0
         if any(periods) and checks.is_traced(model.sensor_std):
@@ -154,12 +154,11 @@ class GaussianTree(GaussianChannel):
 
     @property
     def count(self) -> int:
-        budget = self.asked.budget
-        return budget * self.actions if budget else self.actions**self.asked.horizon
+        return self.asked.count(self.actions)
 
     @property
     def sequences(self) -> AnyArray:
-        return None if self.asked.budget else tree.sequences(self.actions, self.asked.horizon)
+        return tree.sequences(self.actions, self.asked.horizon) if self.asked.are_all else None
 
     def describe(self) -> dict[str, Any]:
         return self.asked.describe()
@@ -189,7 +188,10 @@ class GaussianTree(GaussianChannel):
     ) -> tuple[Mixture, Context]:
         """What can be seen after each sequence, or after those that a budget of prefixes keeps."""
         horizon, budget = self.asked.horizon, self.asked.budget
-        if budget is None:
+        if (kept := self.asked.listed) is not None:
+            follow = functools.partial(tree.follow, model, state, gaussian=self.propagates)
+            leaves, met = jax.vmap(follow)(kept), 0
+        elif budget is None:
             leaves, kept, met = tree.expand(model, state, horizon, self.propagates), None, 0
         else:
             leaves, kept, radius = pruning.expand(model, state, horizon, budget, self.propagates)

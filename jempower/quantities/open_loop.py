@@ -9,6 +9,7 @@ from jempower.base import AnyArray, Model, PyTree, Quantity
 from jempower.channels.plans import Plan
 from jempower.numerics.programs import Facts
 from jempower.quantities import pruning
+from jempower.quantities.boxed import Boxed
 from jempower.quantities.gaussian import GaussianTree
 from jempower.quantities.graph import Graph
 from jempower.quantities.particles import Particles
@@ -22,6 +23,8 @@ def _method(asked: Sequences, model: Model, state: PyTree, facts: Facts) -> Quan
         if asked.plan is not None:
             raise ValueError("a plan is for Gaussian outcomes; a TabularMDP takes none")
         return MergedTable.of(asked, model)
+    if model.boxed:
+        return Boxed.of(asked, model, state, facts)
     if model.sensor_std is not None and not facts.draws:
         return GaussianTree.of(asked, model, state, facts)
     if asked.plan is not None:
@@ -57,7 +60,11 @@ class OpenLoop(Quantity):
         self.budget = None if budget is None else checks.whole_number(budget, "budget")
 
     def method(self, model: Model, state: PyTree, facts: Facts) -> Quantity:
-        budget = pruning.needed_budget(self.budget, model.num_actions, self.horizon)
+        budget = (
+            self.budget
+            if model.boxed
+            else pruning.needed_budget(self.budget, model.num_actions, self.horizon)
+        )
         return _method(Sequences(self.horizon, budget, self.plan), model, state, facts)
 
 
@@ -70,4 +77,5 @@ class Information(Quantity):
     label = "mutual information"  # type: ignore[assignment]
 
     def method(self, model: Model, state: Any, facts: Facts) -> Quantity:
+        model.require_list("mutual_information")
         return _method(Sequences(self.horizon, policy=self.policy), model, state, facts)

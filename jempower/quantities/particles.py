@@ -80,8 +80,8 @@ class Particles(Quantity):
         def columns(plan: Binning) -> int:
             return plan.size ** (dims if plan.kind is bins.Grid else 1) * sampled.GROUPS
 
-        rows = nodes = (asked.budget or 0) * actions
-        if asked.budget is None:
+        rows = nodes = 0 if asked.are_all else asked.count(actions)
+        if asked.are_all:
             rows = tree.count_sequences(actions, asked.horizon, max(numbers, columns(ladder[0])))
         nodes = model.hold * (nodes * asked.horizon or max(2 * rows, asked.horizon))
         checks.require_room(rows * columns(ladder[0]), "the counts", "lower budget", MOST_COUNTS)
@@ -99,7 +99,7 @@ class Particles(Quantity):
 
     @property
     def sequences(self) -> AnyArray:
-        return None if self.asked.budget else tree.sequences(self.actions, self.asked.horizon)
+        return tree.sequences(self.actions, self.asked.horizon) if self.asked.are_all else None
 
     def describe(self) -> dict[str, Any]:
         return self.asked.describe()
@@ -165,7 +165,7 @@ class Particles(Quantity):
 
     def solve(self, problem: tuple, plan: Binning, tol: Array, warm: None) -> tuple[Result, None]:
         (model, state, _), asked = problem, self.asked
-        kept, met = None, Status.CONVERGED
+        kept, met = asked.listed, Status.CONVERGED
         if asked.budget:  # Chosen on one path of the noise, which may hide their differences.
             kept = pruning.expand(model, state, asked.horizon, asked.budget, False)[1]
             met = Status.LOWER_BOUND
@@ -192,16 +192,20 @@ class Particles(Quantity):
 
     def with_gradient(self, problem: tuple, result: Result, tol: Array, plans: tuple) -> Result:
         floats, rest = eqx.partition(problem, eqx.is_inexact_array)
-        return envelope.with_gradient(result, _gradient, floats, rest, self, result.sequences)
+        live = floats, self.asked.policy_of_sequences(self.actions)
+        return envelope.with_gradient(result, _gradient, live, rest, self, result.sequences)
 
     def _slopes(self, plan: Binning, operand: tuple) -> tuple[Any, Array]:
         """Along the samples' paths; and whether these bins were fine enough for that."""
         floats, weights, rest, kept = operand
-        fixed = eqx.combine(floats, rest)
+        fixed = eqx.combine(floats[0], rest)
         first = self._draw(fixed, kept, jnp.int32(sampled.GROUPS), jnp.int32(0))
 
         def information(floats: Any) -> tuple[Array, Array]:
-            problem = eqx.combine(floats, rest)
+            problem, shares = (
+                eqx.combine(floats[0], rest),
+                weights if floats[1] is None else floats[1],
+            )
             columns = self._bins(problem, plan, first)
 
             @jax.checkpoint
@@ -213,7 +217,9 @@ class Particles(Quantity):
             blocks = min(GRADIENT_SAMPLES // self.block, self.most_blocks * sampled.GROUPS)
             counts = lax.scan(add, zeros, jnp.arange(blocks))[0]
             counts = counts[:, : counts.shape[1] - columns.coarse_columns]
-            return sampled.information(counts, weights), columns.error(jnp.zeros(())) < 1e-3
+            return sampled.information(counts, shares / shares.sum()), columns.error(
+                jnp.zeros(())
+            ) < 1e-3
 
         return jax.grad(information, has_aux=True)(floats)
 

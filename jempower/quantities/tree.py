@@ -167,15 +167,30 @@ def at_level(move: Move | None, level: Any, hold: int) -> Move | None:
     return move and (lambda state, action, tick: move(state, action, level * hold + tick))
 
 
-def follow(model: Model, state: PyTree, sequence: Array, move: Move | None = None) -> Node:
-    """The end of one sequence of action indices."""
+def follow(
+    model: Model, state: PyTree, sequence: Array, move: Move | None = None, gaussian: bool = False
+) -> Node:
+    """The end of one sequence: of action indices or, for a box, of the actions themselves."""
 
     def step(node: Node, at: tuple[Array, Array]) -> tuple[Node, None]:
+        def spread(_: Any, node: Node) -> Node:
+            return jax.tree.map(lambda x: x[0], _branch(model, state, node, at[1][None]))
+
+        if gaussian:
+            return _repeat(model.hold, spread, node), None
         own = at_level(move, at[0], model.hold)
         return advance(model, state, node, at[1], model.hold, own), None
 
-    steps = jnp.arange(len(sequence)), jnp.asarray(model.actions)[sequence]
-    return lax.scan(step, root(model, state), steps)[0]
+    actions = sequence if model.boxed else jnp.asarray(model.actions)[sequence]
+    return lax.scan(step, root(model, state, gaussian), (jnp.arange(len(sequence)), actions))[0]
+
+
+def _branch(model: Model, start: PyTree, node: Node, actions: Array) -> Node:
+    """One step of a Gaussian under several actions, which may share their work."""
+    means, covariances, excess, split = model.branch(node.state, node.covariance, actions)
+    failed, marginal = node.failed.repeat(len(actions)), node.marginal | (split & ~node.failed)
+    after = Node(means, failed, marginal, covariances, node.excess + excess)
+    return jax.vmap(lambda child: _judged(model, node, child, start))(after)
 
 
 def children(
@@ -191,15 +206,8 @@ def children(
             nodes, taken
         )
 
-    def branch(node: Node, actions: Array) -> Node:
-        """One step under several actions, which may share their work."""
-        means, covariances, excess, split = model.branch(node.state, node.covariance, actions)
-        failed, marginal = node.failed.repeat(len(actions)), node.marginal | (split & ~node.failed)
-        after = Node(means, failed, marginal, covariances, node.excess + excess)
-        return jax.vmap(lambda child: _judged(model, node, child, start))(after)
-
     def level(nodes: Node, actions: Array, axis: int | None) -> Node:
-        found = jax.vmap(branch, (0, axis))(nodes, actions)
+        found = jax.vmap(functools.partial(_branch, model, start), (0, axis))(nodes, actions)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
 
     return _repeat(

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from jempower import checks
 from jempower.base import AnyArray, Quantity, Result, Status, invalidate
-from jempower.channels.discrete import DEFAULT_TOL, solve_table
+from jempower.channels.discrete import DEFAULT_TOL, solve_table, table_information
 from jempower.models.tabular import TabularMDP
 from jempower.numerics.xla import dot
 from jempower.quantities import reach, tree
@@ -35,11 +35,11 @@ def _widths(model: TabularMDP, state: AnyArray, horizon: int) -> tuple[int, ...]
 
 
 def _solve(
-    model: TabularMDP, state: Int[Array, ""], tol: Array, horizon: int, widths: tuple[int, ...]
+    model: TabularMDP, state: Int[Array, ""], tol: Array, asked: Sequences, widths: tuple[int, ...]
 ) -> Result:
     valid = (state >= 0) & (state < model.num_states) & (tol > 0)
     support, rows = jnp.where(valid, state, 0).astype(int)[None], jnp.ones((1, 1))
-    for (table, actions), width in zip(model.stages(horizon), widths, strict=True):
+    for (table, actions), width in zip(model.stages(asked.horizon), widths, strict=True):
         columns, values = table.gather(support[:, None] * actions + jnp.arange(actions))
         inside = (columns >= 0) & (columns < table.outcomes)
         sound = (checks.are_distributions(values) & (inside | (values == 0)).all(-1)).all(1)
@@ -57,7 +57,10 @@ def _solve(
             values
         )
         rows = dot(rows, local.reshape(len(values), -1)).reshape(-1, width)
-    result = solve_table(jnp.where(valid, rows, 1), tol)
+    if (policy := asked.policy_of_sequences(model.num_actions)) is None:
+        result = solve_table(jnp.where(valid, rows, 1), tol)
+    else:
+        result = table_information(jnp.where(valid, rows, 1), policy, tol)
     return invalidate(result, ~valid, Status.INVALID_INPUT)
 
 
@@ -90,4 +93,4 @@ class UnmergedTable(Quantity):
     def solve(
         self, problem: tuple, plan: None, tol: Array, warm_start: None
     ) -> tuple[Result, None]:
-        return _solve(*problem[:2], tol, self.asked.horizon, self.widths), None  # type: ignore[call-arg]
+        return _solve(problem[0], problem[1], tol, self.asked, self.widths), None

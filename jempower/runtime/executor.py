@@ -21,12 +21,24 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, Quantity, Result, Status, invalidate, widened
+from jempower.base import (
+    AnyArray,
+    Model,
+    PyTree,
+    Quantity,
+    Result,
+    Status,
+    invalidate,
+    join,
+    widened,
+)
 from jempower.numerics import envelope, float64
 from jempower.numerics.programs import Facts
 from jempower.runtime import batching, devices, kernels, lanes, workers
 
 MAX_ROUNDS = 10
+# Among a member's swept values, the name of its own distribution over sequences.
+POLICY = "own policy"
 NO_GRADIENT = (
     "this value has no gradient here: it is sampled, and a failure, a jump or a discrete outcome "
     "lies within the noise's reach. Take finite differences with one key"
@@ -54,6 +66,10 @@ class OnHost(Quantity):
         self, model: Model, states: PyTree, key: Any, tol: Any, weights: bool
     ) -> Result:
         """NumPy arrays. The distributions are needed only with `weights`."""
+
+    def solve_one(self, model: Model, state: PyTree, key: Any, tol: Any) -> Result | None:
+        """One state's result, if that holds more than a batch's."""
+        return None
 
 
 class Planned(Quantity):
@@ -119,8 +135,13 @@ class Member(NamedTuple):
     number: AnyArray = np.uint32(0)
 
 
+def _asked(shared: Shared, one: Member) -> Quantity:
+    return shared.quantity.for_member(one.swept[POLICY]) if POLICY in one.swept else shared.quantity
+
+
 def _prepare(shared: Shared, one: Member) -> PyTree:
     def model_at(model: Any, swept: dict[str, Array]) -> Model:
+        swept = {name: x for name, x in swept.items() if name != POLICY}
         return model.swept(swept) if swept else model
 
     def wide(function: Callable, *arguments: Any) -> Any:
@@ -134,8 +155,8 @@ def _prepare(shared: Shared, one: Member) -> PyTree:
     key = jax.random.fold_in(checks.as_key(shared.key), one.number)
     model = model_at(shared.model, one.swept)
     if shared.bits is None:
-        return shared.quantity.prepare(model, one.state, key)
-    return shared.quantity.prepare_exactly(model, one.state, key, wide)
+        return _asked(shared, one).prepare(model, one.state, key)
+    return _asked(shared, one).prepare_exactly(model, one.state, key, wide)
 
 
 def _typed(result: Result) -> Result:
@@ -155,7 +176,7 @@ def _prepare_member(shared: Shared, one: Member, _: None) -> tuple[PyTree, None]
 
 
 def _solve_member(shared: Shared, one: Member, warm: Any, plan: Any) -> tuple[Result, Any]:
-    result, warm = shared.quantity.solve(_prepare(shared, one), plan, shared.tol, warm)
+    result, warm = _asked(shared, one).solve(_prepare(shared, one), plan, shared.tol, warm)
     return _typed(result), warm
 
 
@@ -358,6 +379,8 @@ class Executor:
         if self.is_traced or checks.is_traced(state) or (checks.under_trace() and not on_host):
             return self.traced(state)
         with jax.core.eval_context():  # Nothing depends on a trace that may be under way.
+            if on_host and (own := self.method.solve_one(self.model, state, self.key, self.tol)):
+                return own
             states = jax.tree.map(lambda x: x[None], state)
             results = self.batch(states, {}, np.arange(1), weights=True, condensed=True)
         result = jax.tree.map(lambda x: x[0], results)
@@ -391,7 +414,16 @@ class Executor:
     ) -> Result:
         """Up to `chunk` concrete states, with their swept values and their numbers in the job."""
         method = self.method
-        if isinstance(method, OnHost):
+        if isinstance(method, OnHost) and POLICY in swept:
+            result = join(
+                [
+                    method.for_member(own).solve_batch(
+                        self.model, state[None], self.key, self.tol, weights
+                    )  # type: ignore[attr-defined]
+                    for state, own in zip(states, swept[POLICY], strict=True)
+                ]
+            )
+        elif isinstance(method, OnHost):
             result = method.solve_batch(self.model, states, self.key, self.tol, weights)
         else:
             batch = self._batch(states, swept, numbers)
