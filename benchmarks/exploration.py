@@ -3,16 +3,19 @@
 python benchmarks/exploration.py [speed] [table1] [table2] [others] [pendulum]
 """
 
+import functools
 import math
 import sys
 import warnings
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from common import machine, problems, timed
-from scipy.special import entr
 
 import jempower as jem
 from jempower import exploration
+from jempower.runtime.workers import run_chunks
 from jempower.systems.pendulum import swing_up_cost
 
 TABLE_1 = {  # steps: random search, entropy change, probability change
@@ -33,21 +36,30 @@ TABLE_2 = {
 }
 
 
-def numpy_rdia(table, steps):
-    """The paper's loop, as it would be written plainly."""
-    rng, (states, actions, _) = np.random.default_rng(0), table.shape
-    counts, q, state = np.zeros(table.shape, int), np.zeros((states, actions)), 0
-    sums, entropies = table.cumsum(2), np.zeros((states, actions))
-    for chance, pick, luck in rng.random((steps, 3)):
-        choices = range(actions) if chance < 0.1 else np.flatnonzero(q[state] == q[state].max())
-        action = choices[int(pick * len(choices))]
-        after = min(np.searchsorted(sums[state, action], luck, "right"), states - 1)
+@functools.partial(jax.jit, static_argnames="steps")
+def _rdia(sums, key, steps):
+    def step(carry, draws):
+        (counts, q, entropies, state), (chance, pick, luck) = carry, draws
+        choices = jnp.cumsum((q[state] == q[state].max()) | (chance < 0.1))
+        action = jnp.argmax(choices > pick * choices[-1])
+        after = jnp.minimum((sums[state, action] <= luck).sum(), len(q) - 1)
+        counts = counts.at[state, action, after].add(1)
         row = counts[state, action]
-        row[after] += 1
-        entropy = entr(row / row.sum()).sum()
+        entropy = jax.scipy.special.entr(row / row.sum()).sum()
         target = abs(entropy - entropies[state, action]) + 0.9 * q[after].max()
-        q[state, action] += 0.5 * (target - q[state, action])
-        entropies[state, action], state = entropy, after
+        q = q.at[state, action].add(0.5 * (target - q[state, action]))
+        return (counts, q, entropies.at[state, action].set(entropy), after), None
+
+    first = jnp.zeros(sums.shape), *jnp.zeros((2, *sums.shape[:2])), 0
+    return jax.lax.scan(step, first, jax.random.uniform(key, (steps, 3)))[0][0]
+
+
+def compiled_rdia(table, steps, seeds):
+    """The paper's loop as a `lax.scan`, with a thread for each core."""
+    sums = jnp.asarray(table.cumsum(2))
+    run_chunks(
+        lambda seed, *_: _rdia(sums, jax.random.key(seed), steps).block_until_ready(), seeds, 1
+    )
 
 
 def speed():
@@ -58,14 +70,18 @@ def speed():
             return exploration.run(world, explorer, 10**6, seeds=8, checkpoints=[]).steps
 
         cold = timed(ours)[1]
+        compiled_rdia(table, 200_000, 2)
         rounds = [
-            (8e6 / timed(ours)[1], 5e4 / timed(lambda table=table: numpy_rdia(table, 50_000))[1])
+            (
+                8e6 / timed(ours)[1],
+                4e5 / timed(lambda table=table: compiled_rdia(table, 200_000, 2))[1],
+            )
             for _ in range(2)
         ]
         fast, slow = np.median(rounds, 0)
         print(
             f"{world}: cold {cold:.1f} s; {fast:.3g} steps a second, "
-            f"NumPy {slow:.3g}, ratio {fast / slow:.0f}",
+            f"compiled loop {slow:.3g}, ratio {fast / slow:.0f}",
             flush=True,
         )
 

@@ -23,12 +23,14 @@ import learned
 import maps
 import numpy as np
 import other_systems
+import quantities
 from common import in_new_process, machine, problems, reference, serve, thread_count, timed
-from exploration import numpy_rdia
-from scipy import sparse
+from exploration import compiled_rdia
+from scipy import sparse, special
 from tables import dit_capacity
 
 import jempower as jem
+from jempower.channels.stacked import Stack
 
 SYSTEMS = other_systems.__file__
 
@@ -49,9 +51,10 @@ def some(count, total):
 
 
 def worst(result, chosen, truth):
-    """Against `tol`, or infinite if any state at all did not converge."""
+    """Against `tol`. Any state at all that did not converge counts with its own `.error`."""
     error = np.abs(result.value.ravel()[chosen] - truth).max()
-    return error if result.converged.all() else math.inf, result.settings["tol"]
+    missed = np.nan_to_num(result.error[~result.converged], nan=math.inf).max(initial=0)
+    return max(error, missed), result.settings["tol"]
 
 
 def simulator(name, horizon, side, large, sample=16, **params):
@@ -77,7 +80,7 @@ def random_states(count):
 
 def one_state(large):
     """In turn, from Python."""
-    model, horizon, states = other_systems.duffing(), 4 if large else 2, random_states(4)
+    model, horizon, states = other_systems.oscillator(), 4 if large else 2, random_states(4)
     keys = jax.random.split(jax.random.key(0), 1)
     return Trial(
         f"4 calls, {5**horizon} sequences",
@@ -90,7 +93,7 @@ def one_state(large):
 
 def traced(gradient, large):
     """The baseline computes only the value, even beside the gradient."""
-    model, states = other_systems.duffing(), random_states(256 if large else 16)
+    model, states = other_systems.oscillator(), random_states(256 if large else 16)
 
     def value(state):
         return jem.empowerment(model, state).value
@@ -113,7 +116,7 @@ def traced(gradient, large):
 
 
 def sweep(large):
-    model, side = other_systems.duffing(), 50 if large else 2
+    model, side = other_systems.oscillator(), 50 if large else 2
     grid, dampings = jem.Grid.of(model, side), [0.0, 0.5, 1.0, 2.0]
     chosen = some(4, grid.size)
     states = grid.states(model.names, chosen)
@@ -125,28 +128,28 @@ def sweep(large):
         lambda: [maps.baseline(each, states, 3, 1) for each in models],
         4 / grid.size,
         lambda result: worst(result, places, np.ravel([maps.exact(m, states, 3) for m in models])),
-        f"map {SYSTEMS}:duffing --grid {side} --sweep damping=0,0.5,1,2",
+        f"map {SYSTEMS}:oscillator --grid {side} --sweep damping=0,0.5,1,2",
     )
 
 
 def pruned(large):
-    """The baseline and the exact answer take all 625 sequences. A hundredth may be lost."""
-    model, side = other_systems.duffing(0.2), 40 if large else 4
+    """The baseline is jempower on all 3,125 sequences. A hundredth may be lost."""
+    model, side = other_systems.oscillator(0.2), 40 if large else 4
     grid = jem.Grid.of(model, side)
-    chosen = some(4, grid.size)
-    states = grid.states(model.names, chosen)
+    chosen = some(128, grid.size)
+    whole = functools.partial(jem.empowerment_map, model, grid.states(model.names, chosen), 5)
 
     def error(result):
-        truth = maps.exact(model, states, 4)
+        truth = whole().value
         return np.abs(result.value.ravel()[chosen] - truth).max(), truth.min() / 100
 
     return Trial(
         f"{grid.size:,} states",
-        lambda: jem.empowerment_map(model, grid, 4, budget=64),
-        lambda: maps.baseline(model, states, 4, 1),
-        4 / grid.size,
+        lambda: jem.empowerment_map(model, grid, 5, budget=64),
+        whole,
+        len(chosen) / grid.size,
         error,
-        f"map {SYSTEMS}:duffing --noise 0.2 --grid {side} --horizon 4 --budget 64",
+        f"map {SYSTEMS}:oscillator --noise 0.2 --grid {side} --horizon 5 --budget 64",
     )
 
 
@@ -171,7 +174,7 @@ def direct_water_filling(model, state):
 
 
 def continuous(large):
-    model, side = other_systems.duffing(), 1500 if large else 64
+    model, side = other_systems.oscillator(), 1500 if large else 64
     grid = jem.Grid.of(model, side)
     states = grid.states(model.names, chosen := some(2**16, grid.size)).astype(np.float32)
 
@@ -182,8 +185,7 @@ def continuous(large):
     def error(result):
         with jax.enable_x64():
             truth = direct_water_filling(model, states[:1024].astype(float))
-        sound = result.converged.ravel()[chosen[:1024]]  # The rest are flagged as chaotic.
-        return np.abs(result.value.ravel()[chosen[:1024]] - truth)[sound].max(), 1e-3
+        return worst(result, chosen[:1024], truth)
 
     return Trial(
         f"{grid.size:,} states",
@@ -191,7 +193,7 @@ def continuous(large):
         baseline,
         len(states) / grid.size,
         error,
-        f"map {SYSTEMS}:duffing --grid {side} --horizon 30 --power 1",
+        f"map {SYSTEMS}:oscillator --grid {side} --horizon 30 --power 1",
     )
 
 
@@ -221,7 +223,7 @@ def fit(large):
     """The error is that of one step from fresh states. It may be twice the baseline's."""
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-    model, rows = other_systems.duffing(), 2000 if large else 200
+    model, rows = other_systems.oscillator(), 2000 if large else 200
     states, forces, after = problems.random_transitions(model, rows + 200, [2, 2])
     inputs, changes, fitted = np.column_stack([states, forces]), after - states, []
     header = "position,speed,force,next_position,next_speed"
@@ -303,8 +305,8 @@ def discrete_channel(large):
 
 
 def gaussian_channel(large):
-    rng, rows = np.random.default_rng(3), 400 if large else 20
-    means, roots = rng.normal(0, 4, (rows, 2)), rng.normal(0, 0.5, (rows, 2, 2))
+    rng, rows = np.random.default_rng(41), 350 if large else 24
+    means, roots = rng.uniform(-7, 7, (rows, 2)), rng.normal(0, 0.5, (rows, 2, 2))
     channel = means, roots @ roots.mT + 0.5 * np.eye(2)
     key = jax.random.key(0)
     return Trial(
@@ -318,7 +320,7 @@ def gaussian_channel(large):
 
 def control(large):
     """The error is how far the chosen successor's empowerment lies below the best."""
-    model, steps = other_systems.duffing(), 1000 if large else 10
+    model, steps = other_systems.oscillator(), 1000 if large else 10
     agent = jem.control.greedy(model)
     branch = jax.jit(lambda state: jax.vmap(model.step, (None, 0))(state, model.actions))
 
@@ -338,7 +340,7 @@ def control(large):
         baseline,
         10 / steps,
         error,
-        f"control {SYSTEMS}:duffing --start 1,0 --steps {steps}",
+        f"control {SYSTEMS}:oscillator --start 1,0 --steps {steps}",
     )
 
 
@@ -349,34 +351,143 @@ def rdia(large):
     return Trial(
         f"2 x {steps:,} steps",
         lambda: jem.exploration.run(world, explorer, steps, seeds=2, checkpoints=[]),
-        lambda: numpy_rdia(table, min(steps, 20_000)),
-        min(steps, 20_000) / steps / 2 * thread_count() ** large,
+        lambda: compiled_rdia(table, steps, 2),
+        1,
         lambda found: (abs(found.visits.sum() - 2 * steps), 0),
         f"explore box --param size=4 --explorer rdia --seeds 2 --steps {steps}",
+    )
+
+
+def box(large):
+    """The baseline is jempower on 21 listed forces, and the error is against 41."""
+    model, side = other_systems.oscillator(), 24 if large else 3
+    grid, boxed = jem.Grid.of(model, side), model.replace(actions=jem.Box(-1.8, 1.8))
+    states = grid.states(model.names, chosen := some(8, grid.size))
+
+    def listed(count):
+        return jem.empowerment_map(other_systems.oscillator(forces=count), states)
+
+    return Trial(
+        f"{grid.size:,} states",
+        lambda: jem.empowerment_map(boxed, grid),
+        lambda: listed(21),
+        len(chosen) / grid.size,
+        lambda result: worst(result, chosen, listed(41).value),
+        f"map {SYSTEMS}:oscillator --grid {side} --box",
+    )
+
+
+def _textbook_update(rows, _, carry):
+    divergences = jax.scipy.special.rel_entr(rows, carry[0] @ rows).sum(1)
+    return jax.nn.softmax(jnp.log(carry[0]) + divergences), carry[0] @ divergences
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def rolled_out(state, key, count):
+    """The walker's 27 sequences by `jit(vmap)`, a histogram, and textbook Blahut-Arimoto."""
+    moves = 0.1 * (np.indices((3,) * 3).reshape(3, -1, 1) - 1)
+    noise = jax.random.normal(key, (4, 27, count))
+    path = state + jnp.cumsum(moves + 0.1 * noise[:3], 0)
+    cells = ((path[-1] + 0.05 * noise[3] - state + 1.2) / 0.04).astype(int).clip(0, 59)
+    rows = (
+        jax.vmap(lambda x: jnp.bincount(x, length=61))(jnp.where((path > 1).any(0), 60, cells))
+        / count
+    )
+    return jax.lax.fori_loop(
+        0, 100, functools.partial(_textbook_update, rows), (jnp.ones(27) / 27, 0.0)
+    )[1]
+
+
+def cliff(large):
+    """The baseline's 4,096 rollouts of each sequence are off by up to about `tol`."""
+    model, states = other_systems.walker(), np.linspace(0.4, 1, 1000 if large else 8)[:, None]
+    chosen, key = some(8, len(states)), jax.random.key(0)
+
+    def truth(x):
+        rows = reference.noisy_line_channel(
+            lambda x, u: x + u, lambda x, u: 0.1 + 0 * x, (-np.inf, 1), model.actions, x, 3, 0.05
+        )
+        return reference.capacity(rows, 1e-5)[0]
+
+    return Trial(
+        f"{len(states):,} states",
+        lambda: jem.empowerment_map(model, states),
+        lambda: [rolled_out(x, key, 4096) for x in states[chosen, 0]],
+        len(chosen) / len(states),
+        lambda result: worst(result, chosen, list(map(truth, states[chosen, 0]))),
+    )
+
+
+def closed_loop(large):
+    """The error is how far it lies below the baseline, the published method."""
+    side = 10 if large else 3
+    Path("maze.txt").write_text(drawing := "\n".join(["." * side] * side))
+    world, found = jem.systems.grid_world(drawing, slip=0.1), []
+    return Trial(
+        f"{world.num_states} states",
+        lambda: jem.empowerment_map(world, quantity=jem.quantities.ClosedLoop(discount=0.8)),
+        lambda: found.append(quantities.published(world.to_dense(), 1, 0.8)),
+        thread_count() ** large / world.num_states,
+        lambda result: (max(found[0] - result.value[1], 0), 1e-3),
+        "map maze.txt --param slip=0.1 --quantity closed-loop --discount 0.8",
+    )
+
+
+def cumulative(large):
+    """The baseline is value iteration with one textbook update in a sweep, to the same error."""
+    side = 50 if large else 5
+    Path("maze.txt").write_text(drawing := "\n".join(["." * side] * side))
+    world = jem.systems.grid_world(drawing, slip=0.1)
+    table = world.transitions.matrix()
+    rows = Stack(table, np.arange(world.num_states + 1) * 5).dense()
+
+    def baseline(change=1e-6):
+        values, policy = np.zeros(len(rows)), np.full(rows.shape[:2], 0.2)
+        while True:
+            mixture = np.einsum("sa,san->sn", policy, rows)[:, None]
+            gains = special.rel_entr(rows, mixture).sum(2) + 0.9 * (table @ values).reshape(-1, 5)
+            old, values = values, (policy * gains).sum(1)
+            policy *= np.exp(gains - values[:, None])
+            policy /= policy.sum(1, keepdims=True)
+            if abs(values - old).max() < change:
+                return values
+
+    return Trial(
+        f"{world.num_states:,} states",
+        lambda: jem.empowerment_map(world, quantity=jem.quantities.Cumulative(0.9)),
+        baseline,
+        1,
+        lambda result: worst(result, slice(None), baseline(1e-9)),
+        "map maze.txt --param slip=0.1 --quantity cumulative",
     )
 
 
 row = functools.partial
 ROWS = {
     "1-D, 81 sequences": row(simulator, "fishery", 4, 10_000),
-    "2-D, 125 sequences": row(simulator, "duffing", 3, 100),
+    "2-D, 125 sequences": row(simulator, "oscillator", 3, 100),
     "3-D with an angle, 64 sequences": row(simulator, "car", 3, 100),
+    "4-D, 64 sequences": row(simulator, "coupled", 3, 100),
     "6-D, 64 sequences": row(simulator, "network", 3, 100),
-    "1,000 sequences": row(simulator, "duffing", 3, 40, sample=2, forces=10),
-    "Tiny noise, 0.005": row(simulator, "duffing", 3, 100, noise=0.005),
-    "Small noise, 0.02": row(simulator, "duffing", 3, 100, noise=0.02),
-    "Huge noise, 5": row(simulator, "duffing", 3, 100, noise=5),
-    "Unequal covariances": row(simulator, "duffing", 3, 100, sample=8, gusts=0.1),
+    "1,000 sequences": row(simulator, "oscillator", 3, 40, sample=2, forces=10),
+    "Tiny noise, 0.005": row(simulator, "oscillator", 3, 100, noise=0.005),
+    "Small noise, 0.02": row(simulator, "oscillator", 3, 100, noise=0.02),
+    "Huge noise, 5": row(simulator, "oscillator", 3, 100, noise=5),
+    "Unequal covariances": row(simulator, "oscillator", 3, 100, sample=8, gusts=0.1),
     "One state": one_state,
     "`jit(vmap)`": row(traced, False),
     "`jit(vmap(grad))`": row(traced, True),
     "Sweep": sweep,
     "Pruning": pruned,
-    "Continuous actions": continuous,
+    "Linearised": continuous,
+    "Box of actions": box,
+    "Noise beside a cliff": cliff,
     "Learned model": learned_map,
     "Fit": fit,
     "Slippery maze, horizon 3": row(maze, 0.1, 3, 100),
     "Deterministic maze, horizon 50": row(maze, 0, 50, 400),
+    "Closed loop": closed_loop,
+    "Cumulative": cumulative,
     "Discrete channel": discrete_channel,
     "Gaussian channel": gaussian_channel,
     "Greedy control": control,

@@ -17,21 +17,22 @@ def fishery():
     return jem.Simulator(_growth, [0.0, 1.0, 2.0], **options)
 
 
-def _double_well(state, force, params):
+def _relaxation(state, force, params):
     position, speed = state
-    for _ in range(3):
-        speed += 0.1 * (position - position**3 - params["damping"] * speed + force)
-        position += 0.1 * speed
+    for _ in range(4):
+        speed += 0.08 * (params["damping"] * (1 - position**2) * speed - position + force)
+        position += 0.08 * speed
     return jnp.array([position, speed])
 
 
-def duffing(noise=0.1, forces=5, gusts=0.0):
+def oscillator(noise=0.1, forces=5, gusts=0.0):
+    """Van der Pol's."""
     return jem.Simulator(
-        _double_well,
-        np.linspace(-2, 2, forces),
+        _relaxation,
+        np.linspace(-1.8, 1.8, forces),
         sensor_std=noise,
         process_std=[0, gusts],
-        params={"damping": 0.2},
+        params={"damping": 0.7},
         names=("position", "speed"),
         region=((-2, 2), (-2, 2)),
     )
@@ -65,3 +66,21 @@ def network():
         names=tuple("abcdef"),
         region=((-2, 2), (-2, 2), 0.5, -1, 0, 1),
     )
+
+
+def _arm(state, torques):
+    angles, speeds = jnp.split(state, 2)
+    speeds += 0.3 * (torques - jnp.sin(angles) + 0.5 * jnp.sin(angles[::-1] - angles))
+    return jnp.concatenate([angles + 0.3 * speeds, speeds])
+
+
+def coupled():
+    """Two pendulums on a spring."""
+    torques = [[1, 0], [-1, 0], [0, 1], [0, -1]]
+    region = (-2, 2), (-2, 2), 0.5, 0
+    return jem.Simulator(_arm, torques, sensor_std=0.15, names=tuple("abcd"), region=region)
+
+
+def walker():
+    options = {"sensor_std": 0.05, "process_std": 0.1, "terminal": lambda x: x[0] > 1}
+    return jem.Simulator(lambda x, u: x + u, [-0.1, 0, 0.1], **options)

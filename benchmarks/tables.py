@@ -2,7 +2,7 @@
 
     python benchmarks/tables.py
 
-`dit` gets ready-made channels on their reachable columns, and one process for each core, while
+`dit` gets only the distinct channels, with their distinct rows and reachable columns, and one process for each core, while
 jempower's time includes building the channels. Errors are against float64 Newton answers.
 """
 
@@ -29,14 +29,17 @@ def taxi():
     channels = [reference.sequence_channel(dense, state, 3) for state in range(500)]
     channels = [channel[:, channel.any(0)] for channel in channels]
     truth = np.array([reference.capacity(channel)[0] for channel in channels])
+    keys = [(x.shape, np.unique(x.round(12), axis=0).tobytes()) for x in channels]
+    distinct = {key: np.unique(x.round(12), axis=0) for key, x in zip(keys, channels, strict=True)}
     with multiprocessing.get_context("spawn").Pool(thread_count()) as pool:
         pool.map(dit_capacity, channels[:32], chunksize=1)
-        values, slow = timed(lambda: pool.map(dit_capacity, channels, chunksize=4))
+        values, slow = timed(lambda: pool.map(dit_capacity, distinct.values(), chunksize=1))
+    values = np.array([values[list(distinct).index(key)] for key in keys])
     fast = warm(lambda: jem.empowerment_map(model, horizon=3))
     print(
         f"taxi: cold {cold:.1f} s, warm {fast:.3f} s, "
         f"worst error {abs(result.value - truth).max():.1e}\n"
-        f"  dit {slow:.1f} s, worst error {abs(values - truth).max():.1e}; ratio {slow / fast:.0f}"
+        f"  dit on {len(distinct)} channels {slow:.2f} s, worst error {abs(values - truth).max():.1e}; ratio {slow / fast:.0f}"
     )
 
 

@@ -19,15 +19,18 @@ from jempower.channels.pooled import sobol
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import at_least, beside, dot, stored
+from jempower.runtime import devices
 
 # With a mean farther than this from the centre, in deviations, exp(z.m) leaves float32's range.
 RADIUS = 16.0
-# The weights are scored on this many independent sets at a time, and on at most this many in all.
+# The weights are scored on at least and at most so many independent sets.
 SETS, MOST_SETS = 8, 32
 # The leading axes, on which the points are widened so that more of them reach the tails.
 WIDENED = 8
 # A divergence that is off by e leaves the weights about this times e^2 / 2 nats short of the best.
 FLATNESS = 4.0
+# On one set, a row's divergence is off by about this over the root of its size.
+ROW_ERROR = 0.15
 
 
 def radius(mixture: Mixture) -> Float[Array, ""]:
@@ -85,6 +88,29 @@ class Common(NamedTuple):
         return self._on(stored(jnp.exp(-0.5 * self.mixture.separations())), MOST_SETS)
 
     def refine(self, channel: Factorised, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
+        """As `_scored`. Where half the rows hold nearly all the weight, it is for a quarter of the work."""
+        if self.mixture.rows < 64 or devices.in_lockstep():
+            return self._scored(channel, bounds, tol)
+        weights, rows = lax.top_k(bounds.distribution, self.mixture.rows // 2)
+        # The rest's share of the correction is left unmade. It is counted as an error.
+        neglect = ROW_ERROR * (1 - weights.sum()).clip(0) / self.size**0.5
+
+        def heaviest() -> tuple[Bounds, Array]:
+            part, shares = stored((self.mixture.take(rows), weights / weights.sum()))
+            few = self._replace(mixture=part)
+            fitted = jnp.where(part.active, (own := few.channel()).divergences(shares), 0)
+            before = dot(shares, fitted)
+            after, error = few._scored(
+                own, Bounds(before, before + bounds.gap, shares, fitted), tol - neglect
+            )
+            shift = after.lower - before
+            return bounds._replace(
+                lower=bounds.lower + shift, upper=bounds.upper + shift
+            ), error + neglect
+
+        return lax.cond(neglect < tol / 4, heaviest, lambda: self._scored(channel, bounds, tol))
+
+    def _scored(self, channel: Factorised, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
         """The bounds by fresh sets of points, as many as `tol` needs, and the error left."""
         weights = bounds.distribution
         fitted = jnp.where(self.mixture.active, bounds.divergences - bounds.lower, 0)
@@ -95,7 +121,7 @@ class Common(NamedTuple):
             return sums[0] + excess, sums[1] + dot(weights, excess) ** 2
 
         def more(carry: tuple) -> tuple:
-            count = carry[0] + SETS
+            count = jnp.maximum(carry[0] + SETS // 2, SETS)
             sums = lax.fori_loop(carry[0], count, add, carry[1])
             shift = dot(weights, sums[0]) / count
             variance = jnp.maximum(sums[1] / count - shift**2, 0) / (count - 1)

@@ -270,9 +270,13 @@ def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
     rows, dims = mixture.rows, mixture.dims
     ladder = list(_usual(rows, dims, mixture.shared, max(tol, 1e-4 if dims > 2 else 0)))
+    aims = [(tol, tol / 2.5, tol / 6), (tol / 1.5, tol / 6), (tol / 3,)][
+        len(ladder) + (dims <= 2 and mixture.shared)
+    ]
     if dims <= 2 and mixture.shared:
+        ladder.append(_lattice_for(USUAL_LENGTHS[:dims], tol, rows))  # The first may be rougher.
         ladder.append(_lattice_for((460, 150)[:dims], tol, rows))
-    for aim in [(tol, tol / 2.5, tol / 6), (tol / 1.5, tol / 6), (tol / 3,)][len(ladder)]:
+    for aim in aims:
         if points := int(_points(rows, mixture, aim)):
             ladder.append(Plan(points=points, rows=rows))
     fitting = tuple(dict.fromkeys(p for p in ladder if p.entries(mixture) <= MAX_ENTRIES))

@@ -125,9 +125,9 @@ class Optimist(Explorer):
             decision = Decision(actions[index], index, self.horizon * np.log(len(actions)))
         else:
             ready = memory.model.ready(state)[0]
-            object.__setattr__(
-                ready, "has_limits", False
-            )  # Its scores are too rough to need samples.
+            # Only the posterior's own doubt draws it on, and its scores are too rough for samples.
+            object.__setattr__(ready, "support", None)
+            object.__setattr__(ready, "has_limits", False)
             key, decision = _decide(ready, memory.key, state, horizon=self.horizon)
         return memory._replace(
             last=(state, np.ravel(actions[int(decision.index)])), key=key

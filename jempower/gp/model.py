@@ -47,7 +47,7 @@ class LearnedModel(Simulator):
 
     log: Stored | None
     report: Report | None
-    support: Support
+    support: Support | None
     failure: Failure | None
     recipe: Recipe = eqx.field(static=True)
     has_limits: bool = eqx.field(static=True)
@@ -157,6 +157,8 @@ class LearnedModel(Simulator):
 
     def doubt(self, added: Array, state: Array, ends: Array, alive: Array) -> Array:
         """A result's `uncertainty`, given the entropy that the posterior adds to these ends."""
+        if self.support is None:
+            return added
         lacks = self.support.lacks(
             state, self._dynamics.periods, ends, alive, self.has_failed(state)
         )
