@@ -3,13 +3,12 @@
 python benchmarks/exploration.py [speed] [table1] [table2] [others] [pendulum]
 """
 
-import functools
 import math
+import random
 import sys
 import warnings
 
-import jax
-import jax.numpy as jnp
+import numba
 import numpy as np
 from common import machine, problems, timed
 
@@ -36,35 +35,42 @@ TABLE_2 = {
 }
 
 
-@functools.partial(jax.jit, static_argnames="steps")
-def _rdia(sums, key, steps):
-    def step(carry, draws):
-        (counts, q, entropies, state), (chance, pick, luck) = carry, draws
-        choices = jnp.cumsum((q[state] == q[state].max()) | (chance < 0.1))
-        action = jnp.argmax(choices > pick * choices[-1])
-        after = jnp.minimum((sums[state, action] <= luck).sum(), len(q) - 1)
-        counts = counts.at[state, action, after].add(1)
-        row = counts[state, action]
-        entropy = jax.scipy.special.entr(row / row.sum()).sum()
+@numba.njit(nogil=True)
+def _rdia(sums, seed, steps):
+    random.seed(seed)
+    states, actions, _ = sums.shape
+    counts, totals, state = np.zeros(sums.shape, np.int64), np.zeros((states, actions)), 0
+    q, entropies = np.zeros((states, actions)), np.zeros((states, actions))
+    for _ in range(steps):
+        explores, top, ties, action = random.random() < 0.1, q[state].max(), 0, 0
+        for other in range(actions):
+            if explores or q[state, other] == top:
+                ties += 1
+                action = other if random.random() * ties < 1 else action
+        after = min(np.searchsorted(sums[state, action], random.random(), "right"), states - 1)
+        counts[state, action, after] += 1
+        totals[state, action] += 1
+        entropy, total = 0.0, totals[state, action]
+        for count in counts[state, action]:
+            if count:
+                entropy -= count / total * np.log(count / total)
         target = abs(entropy - entropies[state, action]) + 0.9 * q[after].max()
-        q = q.at[state, action].add(0.5 * (target - q[state, action]))
-        return (counts, q, entropies.at[state, action].set(entropy), after), None
-
-    first = jnp.zeros(sums.shape), *jnp.zeros((2, *sums.shape[:2])), 0
-    return jax.lax.scan(step, first, jax.random.uniform(key, (steps, 3)))[0][0]
+        q[state, action] += 0.5 * (target - q[state, action])
+        entropies[state, action], state = entropy, after
+    return counts
 
 
-def compiled_rdia(table, steps, seeds):
-    """The paper's loop as a `lax.scan`, with a thread for each core."""
-    sums = jnp.asarray(table.cumsum(2))
-    run_chunks(
-        lambda seed, *_: _rdia(sums, jax.random.key(seed), steps).block_until_ready(), seeds, 1
-    )
+def compiled_rdia(sums, steps, seeds):
+    """The paper's loop compiled by Numba, with a thread for each core. `sums` runs over a table."""
+    run_chunks(lambda seed, *_: _rdia(sums, seed, steps), seeds, 1)
 
 
 def speed():
     for world in jem.systems.chain(10), jem.systems.chain(100), jem.systems.taxi():
-        explorer, table = exploration.rdia(world.num_states, world.num_actions), world.to_dense()
+        explorer, table = (
+            exploration.rdia(world.num_states, world.num_actions),
+            world.to_dense().cumsum(2),
+        )
 
         def ours(world=world, explorer=explorer):
             return exploration.run(world, explorer, 10**6, seeds=8, checkpoints=[]).steps
@@ -74,7 +80,7 @@ def speed():
         rounds = [
             (
                 8e6 / timed(ours)[1],
-                4e5 / timed(lambda table=table: compiled_rdia(table, 200_000, 2))[1],
+                2e6 / timed(lambda table=table: compiled_rdia(table, 10**6, 2))[1],
             )
             for _ in range(2)
         ]

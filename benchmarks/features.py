@@ -347,7 +347,10 @@ def control(large):
 def rdia(large):
     """The error is the number of steps that the counts lack."""
     world, steps = jem.systems.box_world(size=4), 2 * 10**6 if large else 2000
-    explorer, table = jem.exploration.rdia(world.num_states, world.num_actions), world.to_dense()
+    explorer, table = (
+        jem.exploration.rdia(world.num_states, world.num_actions),
+        world.to_dense().cumsum(2),
+    )
     return Trial(
         f"2 x {steps:,} steps",
         lambda: jem.exploration.run(world, explorer, steps, seeds=2, checkpoints=[]),
@@ -399,7 +402,7 @@ def rolled_out(state, key, count):
 
 
 def cliff(large):
-    """The baseline's 4,096 rollouts of each sequence are off by up to about `tol`."""
+    """The baseline's 4,096 rollouts of each sequence are about as accurate, but give no error."""
     model, states = other_systems.walker(), np.linspace(0.4, 1, 1000 if large else 8)[:, None]
     chosen, key = some(8, len(states)), jax.random.key(0)
 

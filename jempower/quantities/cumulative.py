@@ -16,7 +16,7 @@ from jempower.channels.discrete import Table
 from jempower.numerics.programs import Facts
 from jempower.numerics.xla import stored
 from jempower.quantities import occupancy
-from jempower.runtime import batching, devices
+from jempower.runtime import batching, devices, workers
 from jempower.runtime.executor import OnHost
 
 MOST_ROUNDS = 500
@@ -82,6 +82,21 @@ def _backup(gap: Array, member: tuple, _: None) -> tuple[tuple, None]:
     return (found.distribution, found.upper), None
 
 
+def _backups(members: tuple, gap: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each state's best policy and its upper bound, in float64, on all cores."""
+    better, upper = np.empty(members[1].shape), np.empty(len(members[1]))
+    chunk = max(-(-len(upper) // devices.thread_count()), 256)
+
+    def work(first: int, stop: int, _: Any) -> None:
+        each = -(-min(chunk, len(upper)) // len(devices.devices()))
+        batch = batching.Batch.of([x[first:stop] for x in members], each)
+        better[first:stop], upper[first:stop] = batch.run(_backup, gap, np.arange(stop - first))
+
+    with jax.enable_x64(), devices.suited_to(float64=True):
+        workers.run_chunks(work, len(upper), chunk)
+    return better, upper
+
+
 def _policy_iteration(
     model: Any, rewards: np.ndarray, discount: float, weight: float, tol: float
 ) -> tuple:
@@ -102,11 +117,7 @@ def _policy_iteration(
         bonus = np.maximum((futures - futures.max(1, keepdims=True)) / scale, LEAST_BONUS)
         start = 0.9 * policy * (bonus > -30) + 0.1 * np.exp(np.maximum(bonus, -60))
         gap = np.clip((1 - discount) * max(tol / 4, error / 1000) / scale, 1e-13, 1e-2)
-        with jax.enable_x64(), devices.suited_to(float64=True):
-            each = -(-states // len(devices.devices()))
-            better, upper = batching.Batch.of((rows, bonus, start), each).run(
-                _backup, gap, np.arange(states)
-            )
+        better, upper = _backups((rows, bonus, start), gap)
         residual = (futures.max(1) + scale * upper - values).max()
         error = max(residual, 1e-15 * abs(values).max()) / (1 - discount)
         if error <= tol / 2:
