@@ -168,6 +168,32 @@ def continuous():
         )
 
 
+def bicycle():
+    model = jem.systems.bicycle()
+    starts = np.random.default_rng(2).uniform(-1, 1, (20, 4)) * [0.1, 0, 0.3, 0]
+    states = jem.control.run(model, jem.control.greedy(model), starts, 1000).states
+    print(
+        f"bicycle: {np.sum(abs(states[..., 0]).max(1) < math.radians(12))} of 20 stay up for 10 s"
+    )
+
+
+def reward():
+    """A traced state's time beside a mapped one's."""
+    for model, reach in (PENDULUM, [math.pi, 10]), (jem.systems.cartpole(), [0.5, 0.1, 0.5, 0.5]):
+        states = np.random.default_rng(0).uniform(-1, 1, (10_000, len(reach))) * reach
+        for tol in None, 0.03:
+            value = functools.partial(jem.empowerment, model, tol=tol)
+            traced = jax.jit(jax.vmap(lambda state, value=value: value(state).value))
+            jobs = (
+                functools.partial(jem.empowerment_map, model, states, tol=tol),
+                functools.partial(traced, states),
+            )
+            mapped, looped = (min(timed(job)[1] for _ in range(3)) / 10 for job in jobs)
+            print(
+                f"{model.name}, tol {tol}: {mapped:.3f} ms in a map, {looped:.3f} under jit(vmap)"
+            )
+
+
 def taxi():
     model = jem.systems.taxi()
     starts = np.flatnonzero(np.arange(500) // 4 % 5 < 4)  # The passenger waits.
@@ -182,7 +208,7 @@ def taxi():
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jem.AccuracyWarning)
     print(machine())
-    parts = decision, gradients, pruning, pendulum, acrobot, continuous, taxi
+    parts = decision, gradients, pruning, pendulum, acrobot, continuous, bicycle, reward, taxi
     for part in parts:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -152,7 +152,7 @@ class Counter:
 
                 self.known[call.kernel] = np.array(compiled.count(program, times))
                 print(
-                    f"  {function.__name__} {settings[:1]}, {call.lanes} lanes, {[*trips.values()]}: "
+                    f"  {function.__name__} {settings[:1]}, {call.lanes} lanes: "
                     f"{self.known[call.kernel][1] / call.lanes / 1e6:.2f} MB a lane",
                     flush=True,
                 )

@@ -91,7 +91,7 @@ def brute_force():
 
 
 def published(table, start, discount, count=500):
-    """Ji, Myers, Levine and Eysenbach: a linear program for each random reward, then the capacity."""
+    """Ji, Myers, Levine and Eysenbach: a linear program for each random reward."""
     states, actions = table.shape[:2]
     sums = np.eye(states).repeat(actions, 1)
     flows = sparse.csr_array(sums - discount * table.reshape(-1, states).T)
@@ -116,7 +116,8 @@ def rooms(every=1):
             slow, gains = slow / len(starts) * model.num_states, found.value[starts] - theirs
             print(
                 f"slip {slip}, discount {discount}: {seconds:.2f} s ({cold:.1f} s at first) beside "
-                f"{slow:.0f} s, ratio {slow / seconds:.0f}; above it by {gains.min():.4f} to {gains.max():.4f}",
+                f"{slow:.0f} s, ratio {slow / seconds:.0f}; "
+                f"above it by {gains.min():.4f} to {gains.max():.4f}",
                 flush=True,
             )
 

@@ -2,8 +2,9 @@
 
     python benchmarks/tables.py
 
-`dit` gets only the distinct channels, with their distinct rows and reachable columns, and one process for each core, while
-jempower's time includes building the channels. Errors are against float64 Newton answers.
+`dit` gets only the distinct channels, with their distinct rows and reachable columns, and one
+process for each core, while jempower's time includes building the channels.
+Errors are against float64 Newton answers.
 """
 
 import multiprocessing
@@ -39,7 +40,8 @@ def taxi():
     print(
         f"taxi: cold {cold:.1f} s, warm {fast:.3f} s, "
         f"worst error {abs(result.value - truth).max():.1e}\n"
-        f"  dit on {len(distinct)} channels {slow:.2f} s, worst error {abs(values - truth).max():.1e}; ratio {slow / fast:.0f}"
+        f"  dit on {len(distinct)} channels {slow:.2f} s, "
+        f"worst error {abs(values - truth).max():.1e}; ratio {slow / fast:.0f}"
     )
 
 

@@ -13,14 +13,32 @@ import jempower
 PAGE = Path(__file__).with_name("api.md")
 # Beside what the constructors return, users meet these.
 UNLISTED = {"jempower": ["models.propagation.Prediction"], "jempower.gp": ["logs.Log"]}
+BUILT = {"Box", "Environment", "Grid", "Plan", "Simulator", "TabularMDP"}
+BUILT |= {"ClosedLoop", "Cumulative", "Effective", "Linearised", "OpenLoop"}
 # Public in Python's sense, but only for other parts of the package.
 INTERNAL = {
     "as_states",
     "branch",
     "completed",
-    "exercise",
-    "for_kernels",
-    "observed_dims",
+    "at",
+    "defers",
+    "doubt",
+    "factorises",
+    "for_member",
+    "for_sweep",
+    "lacks_gradient",
+    "noise_std",
+    "observed_size",
+    "perturbed",
+    "prepare_exactly",
+    "ready",
+    "require_list",
+    "sees_state",
+    "sizes",
+    "successors",
+    "swept",
+    "with_gradient",
+    "fallback",
     "options",
     "entries",
     "relearned",
@@ -53,6 +71,7 @@ def members(kind):
         if own and function.__doc__ and not name.startswith("_") and name not in INTERNAL:
             inherited = name not in vars(kind) and kind.__base__ in (
                 jempower.Simulator,
+                jempower.Quantity,
                 jempower.control.Agent,
             )
             if not inherited:
@@ -60,7 +79,7 @@ def members(kind):
 
 
 def entry(name, thing):
-    built = inspect.isfunction(thing) or name in ("Grid", "Plan", "Simulator", "TabularMDP")
+    built = inspect.isfunction(thing) or name in BUILT
     called = thing if inspect.isfunction(thing) else thing.__init__
     yield f"### {name}"
     if built:

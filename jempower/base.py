@@ -369,7 +369,7 @@ class Quantity(eqx.Module):
         """Whether the value may have a slope that differentiating its samples would miss."""
         return False
 
-    def for_member(self, policy: AnyArray) -> "Quantity":
+    def for_member(self, policy: AnyArray) -> Self:
         """With one state's own distribution over its sequences."""
         return eqx.tree_at(lambda method: method.asked.policy, self, policy)
 

@@ -133,7 +133,7 @@ def test_the_command_reaches_each_quantity(command, tmp_path):
 
 
 def test_an_assistant_clears_the_way():
-    """A helper can push a box out of a corridor's mouth. It is paid only in its partner's options."""
+    """A helper can push a box out of the way. It is paid only in its partner's options."""
     states = list(itertools.product(range(4), [True, False]))  # the partner's place, and the box
 
     def table(step, actions):

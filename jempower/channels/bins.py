@@ -139,7 +139,7 @@ class Points(eqx.Module):
         if not any(self.angles):
             return dot(x, self.points) - 0.5 * ((self.points**2).sum(0) + (x**2).sum(1)[:, None])
         axes = zip(x.T, self.points, self.turns, strict=True)
-        return -0.5 * sum(wrap(a[:, None] - b, turn) ** 2 for a, b, turn in axes)
+        return -0.5 * sum(wrap(a[:, None] - b, turn) ** 2 for a, b, turn in axes)  # type: ignore[return-value]
 
     def count(self, outcomes: Outcomes, alive: Alive) -> tuple["Points", Array, Array]:
         def row(samples: tuple[Array, Array]) -> Array:
@@ -166,9 +166,11 @@ class Slots(NamedTuple):
 
     owners: UInt32[Array, " slot"]  # 0 where a slot is free. The last is for all that found none.
 
-    coarse_columns = 0
+    @property
+    def coarse_columns(self) -> int:
+        return 0
 
-    def count(
+    def count(  # type: ignore[override]
         self, outcomes: UInt32[Array, "action sample"], alive: Alive
     ) -> tuple["Slots", Array, Array]:
         size = len(self.owners) - 1

@@ -88,7 +88,7 @@ class Common(NamedTuple):
         return self._on(stored(jnp.exp(-0.5 * self.mixture.separations())), MOST_SETS)
 
     def refine(self, channel: Factorised, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
-        """As `_scored`. Where half the rows hold nearly all the weight, it is for a quarter of the work."""
+        """As `_scored`. Where half the rows hold most of the weight, only those are scored."""
         if self.mixture.rows < 64 or devices.in_lockstep():
             return self._scored(channel, bounds, tol)
         weights, rows = lax.top_k(bounds.distribution, self.mixture.rows // 2)

@@ -92,13 +92,17 @@ def _mixture(means: Array, factors: Array | None, count: Array) -> tuple[Mixture
 class Capacity(GaussianChannel):
     """Its state is the arguments of `_mixture`, and it has no model."""
 
-    plan: Plan | None = eqx.field(static=True)
+    given: Plan | None = eqx.field(static=True)
     policy: AnyArray = None
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.given
 
     def sizes(self) -> tuple[int, int]:
         return 1, 1
 
-    def prepare(self, model: None, state: tuple, key: Array) -> Problem:
+    def prepare(self, model: Any, state: tuple, key: Array) -> Problem:
         mixture, valid = _mixture(*state)
         return Problem.of(mixture, Context(fault=~valid * Status.INVALID_INPUT), True, self.policy)
 

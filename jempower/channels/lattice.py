@@ -53,7 +53,9 @@ class Separable(NamedTuple):
 
     @property
     def inlined(self) -> bool:
-        return len(self.rest) <= 32 and is_inlined(*self.rest.shape, len(self.first))
+        return len(self.rest) <= 32 and is_inlined(
+            len(self.rest), len(self.entropies), len(self.first)
+        )
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         log_mixture = safe_log(dot(self.rest * weights, self.first_transposed))

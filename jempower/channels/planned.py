@@ -1,12 +1,12 @@
 """Gaussian channels as quantities: which plans to compile, and which one each state gets."""
 
+import abc
 import dataclasses
 import functools
 import itertools
 import math
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -73,7 +73,10 @@ def _with_crowds(
 class GaussianChannel(Planned):
     """A quantity whose `prepare` gives a `Problem`."""
 
-    plan: eqx.AbstractVar[Plan | None]  # the user's
+    @property
+    @abc.abstractmethod
+    def plan(self) -> Plan | None:
+        """The user's."""
 
     solve = staticmethod(problems.solve)  # type: ignore[assignment]
     cold_start = staticmethod(problems.cold_start)  # type: ignore[assignment]
@@ -112,7 +115,7 @@ class GaussianChannel(Planned):
         costs = {plan: needs.costs(plan) for plan in prices if plan is not None}
 
         def cost(menu: tuple[Plan, ...]) -> float:
-            best = np.min([np.full(len(needs.distinct), 1e13), *map(costs.get, menu)], 0)
+            best = np.min([np.full(len(needs.distinct), 1e13), *(costs[x] for x in menu)], 0)
             return total * best.mean() + sum(map(prices.get, menu))  # type: ignore[arg-type]
 
         menu: tuple[Plan, ...] = ()

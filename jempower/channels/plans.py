@@ -220,7 +220,7 @@ class Needs(NamedTuple):
             # Past two dimensions, shapes vary so much between states that few share a kernel.
             fits = _lattice_entries(rows, shapes, like.shared) <= MAX_ENTRIES
             cells[2], penalties[2, fits] = shapes.prod(1), 1 if like.dims <= 2 else 2
-        costs = _microseconds(like, *np.moveaxis(options[..., :4], 2, 0), cells) * penalties
+        costs = _microseconds(like, *np.moveaxis(options[..., :4], 2, 0), cells) * penalties  # type: ignore[call-arg]
         best = options[np.argmin(costs, 0), np.arange(len(rows))]
         return best * np.isfinite(costs.min(0))[:, None]
 

@@ -102,7 +102,7 @@ class Problem(NamedTuple):
         whole = dataclasses.replace(mixture, active=some).padded(padded)
         radius = common.radius(mixture) if mixture.suits_common else None
         sizes = half_lengths(mixture), lax.stop_gradient(mixture.turns), radius
-        context = Context(*map(jnp.int32, context[:3]), *context[3:])
+        context = Context(*map(jnp.int32, context[:3]), *context[3:])  # type: ignore[call-arg]
         return cls(whole, active.sum(), merged, *sizes, context, policy)
 
 

@@ -40,9 +40,9 @@ def _explorer(name: str, model: Model, cost: Any, horizon: int | None) -> Explor
         makers = {key: functools.partial(make, *shape) for key, make in TABULAR.items()}
         makers["empowered"] = functools.partial(makers["empowered"], **ahead)
     else:
-        makers = {"optimistic": functools.partial(exploration.optimistic, model, **ahead)}
+        makers = {"optimistic": functools.partial(exploration.optimistic, model, **ahead)}  # type: ignore[arg-type]
         if cost:
-            makers["rmax"] = functools.partial(exploration.rmax, model, cost)
+            makers["rmax"] = functools.partial(exploration.rmax, model, cost)  # type: ignore[arg-type]
     if name not in makers:
         raise ValueError(f"--explorer {name} does not apply here; give {', '.join(makers)}")
     return makers[name]()

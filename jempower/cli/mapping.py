@@ -53,7 +53,8 @@ def _report(result: EmpowermentMap, found: Summary, seconds: float, bits: bool) 
     return (
         f"{result.settings['model']}: {' x '.join(map(str, result.value.shape))} states, "
         f"{span} {result.settings[span]}, {seconds:.1f} s\n"
-        f"{result.settings['quantity']}: {found.least * scale:.4f} to {found.most * scale:.4f} {unit}, "
+        f"{result.settings['quantity']}: "
+        f"{found.least * scale:.4f} to {found.most * scale:.4f} {unit}, "
         f"mean {found.mean * scale:.4f}, highest at {_place(result, found.peak)}\n"
         f"error: at most {found.error * scale:.2g} {unit}; {result.tally()}"
     )

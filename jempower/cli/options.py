@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from jempower.base import Model
 from jempower.maps.grid import Grid
-from jempower.models.simulator import Simulator
 
 DEFAULT_POINTS = 100
 # A command's arguments as typed, under the names that `jempower.cli` declares.
@@ -97,7 +97,7 @@ def sweep(texts: list[str]) -> dict[str, Any]:
     return axes
 
 
-def grid(model: Simulator, counts_text: str | None, axes: list[str]) -> Grid:
+def grid(model: Model, counts_text: str | None, axes: list[str]) -> Grid:
     """The model's region with --axis applied. --grid counts the axes that give no count."""
     if counts_text and not re.fullmatch(r"\d+(\s*[x,]\s*\d+)*", counts_text.strip().lower()):
         raise ValueError(f"--grid expected N or NxM, got {counts_text!r}")

@@ -29,7 +29,7 @@ DEFAULT_TOL = 0.01
 # The successors that are drawn for each action, where a step is random.
 SAMPLES = 8
 # Of the pattern search in a box, as shares of half its width.
-RADII = np.array([1, 0.5, 0.25])
+RADII = 1, 0.5, 0.25
 
 
 class TabularGreedy(Agent):
@@ -137,7 +137,7 @@ def _within_box(scores: Callable[[Array], Result], box: Box, key: Array) -> tupl
             found,
         )
 
-    return jax.tree.map(lambda x: x[-1], lax.scan(narrow, jnp.zeros(shape), RADII)[1])
+    return jax.tree.map(lambda x: x[-1], lax.scan(narrow, jnp.zeros(shape), jnp.array(RADII))[1])
 
 
 @kernels.kernel
@@ -221,7 +221,7 @@ def greedy(
         model: Or several that share their states. The agent has the first one's actions.
         weights: For several models, the weight of each one's empowerment. By default, 1 each.
     """
-    models = list(model) if isinstance(model, list | tuple) and model else [model]
+    models: list[Any] = list(model) if isinstance(model, list | tuple) and model else [model]
     for each in models:
         require_model(each)
     shares = checks.as_floats([1] * len(models) if weights is None else weights, "weights")

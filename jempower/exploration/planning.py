@@ -190,7 +190,7 @@ class Empowered(Planner):
         model = TabularMDP(table + (table.sum(2, keepdims=True) == 0) * jnp.eye(count)[:, None])
 
         def solve(operand: tuple) -> Array:
-            return empowerment(*operand, self.horizon, tol=0.01).value
+            return empowerment(*operand, horizon=self.horizon, tol=0.01).value  # type: ignore[misc]
 
         redo = jax.vmap(
             lambda needed, state, old: batching.only_if(needed, solve, (model, state), old)

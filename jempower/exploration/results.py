@@ -54,7 +54,11 @@ class Exploration:
         """What one seed learned. `corrected` is for tables, as in their explorers' `model`."""
         world, learned = self.world, self.learned[seed]
         if isinstance(world, TabularMDP):
-            labels = {"sensor": world.sensor, "layout": world.layout, "name": world.name}
+            labels: dict[str, Any] = {
+                "sensor": world.sensor,
+                "layout": world.layout,
+                "name": world.name,
+            }
             return TabularMDP(estimates.table(learned, corrected), **labels)
         if learned is None:
             raise ValueError(f"the explorer {self.explorer} has no model of the simulator")

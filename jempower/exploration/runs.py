@@ -143,7 +143,7 @@ def stream(
         else:
             length = episode_steps or EPISODE_STEPS
             times = np.minimum(length * np.arange(1, math.ceil(steps / length) + 1), steps)
-            found = _episodes(world, explorer, start, times, cost, keys, advance)
+            found = _episodes(world, explorer, start, times, cost, keys, advance)  # type: ignore[arg-type]
         for count, parts in enumerate(found, 1):
             yield Exploration(world, explorer.label, times[:count], count == len(times), **parts)
 

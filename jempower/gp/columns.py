@@ -95,7 +95,7 @@ class Columns:
         cells = cells.loc[:, (cells.columns < len(self.headings)) | (cells != "").any()]
         breaks = np.zeros(len(cells), int)
         if any('"' in line for line in lines[start:]):  # A quoted cell may span lines.
-            breaks += sum(cells[k].str.count("\n") for k in cells).to_numpy()
+            breaks += np.sum([cells[k].str.count("\n") for k in cells], 0)
         cells = cells.apply(lambda column: column.str.strip())
         cells.index += 1 + breaks.cumsum() - breaks
         cells = cells[(cells != "").any(axis=1)]
@@ -120,7 +120,8 @@ class Columns:
         if (long := (cells.iloc[:, len(self.headings) :] != "").any(axis=1)).any():
             count = (cells.loc[line := long.idxmax()] != "").iloc[::-1].idxmax() + 1
             raise ValueError(
-                f"{self.path}, line {line}: {count} cells, but the header on line {start} has {last + 1}"
+                f"{self.path}, line {line}: {count} cells, but the header on line {start} "
+                f"has {last + 1}"
             )
         if separator == " ":  # Any of a short row's cells may be the one that is missing.
             cells.loc[cells[last] == "", used] = ""
@@ -147,7 +148,7 @@ class Columns:
         return self.cells[self.index(name)]
 
     def numbers(self, name: str) -> np.ndarray:
-        """NaN where a cell is empty or says so. A decimal comma is read if it can be nothing else."""
+        """NaN where a cell is empty or says so. A decimal comma is read if it must be one."""
         cells = self.texts(name)
         commas = cells.str.contains(",", regex=False).to_numpy(bool)
         if commas.any() and (

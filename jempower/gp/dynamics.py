@@ -151,8 +151,8 @@ class Dynamics:
             vectors = wrap(centre, turns(self.periods)), self._whole(latent), self._whole(wide)
             return jnp.vstack([*vectors, product(factor, factor.T), cross])
 
-        found = method(posterior, self.periods, mean, covariance, kernels)
-        return jax.vmap(finish)(*found, actions)
+        changes, latent = method(posterior, self.periods, mean, covariance, kernels)
+        return jax.vmap(finish)(changes, latent, actions)
 
     def _is_narrow(self, posterior: Posterior, row: Array) -> Array:
         return ~(moments.width(posterior, self.periods, self._split(posterior, row)[1]) > NARROW)

@@ -62,7 +62,9 @@ def _past(data: Transitions, actions: np.ndarray, lags: int, options: dict) -> d
     controls = ["action"] if table.shape[1] == 1 else [f"action{k}" for k in range(table.shape[1])]
     step = [*(f"{name}_change" for name in options["names"]), *(f"{x}_lag" for x in controls)]
     rest = [*np.zeros(dims), *np.clip(0, table.min(0), table.max(0))]
-    changed = {"names": [*options["names"], *(f"{x}{n + 1}" for n in range(lags) for x in step)]}
+    changed: dict[str, Any] = {
+        "names": [*options["names"], *(f"{x}{n + 1}" for n in range(lags) for x in step)]
+    }
     if options["region"] is not None:
         changed["region"] = [*options["region"], *rest * lags]
     if units := options.get("units"):
@@ -140,7 +142,7 @@ def fit(
         fail: For each dimension, the `(low, high)` outside which a state has failed, or None.
         lags: The earlier steps that the next state depends on. By default they are found, where
             rows follow one another.
-        action_set: The actions to plan with, or a `Box`. By default the distinct logged ones, if they are few.
+        action_set: The actions to plan with, or a `Box`. By default the logged ones, if few.
         noise: What the scatter in the data is. Noise of "measurement" is left out of predictions.
             "process" noise is the system's own, and is added at every step. By default the split is
             found, where rows follow one another; otherwise, if it matters, you are asked.
@@ -197,8 +199,8 @@ def fit(
     if lags is None and (needed := residuals.lags_needed(data, periods, found.errors, resolution)):
         found = with_lags(needed)
         remarks.append(
-            f"earlier steps explain the residuals, as with a delay or a hidden state, so lags={needed} "
-            "is used: the model's state goes on with its past. Give lags= or --lags to choose"
+            f"earlier steps explain the residuals, as with a delay or a hidden state, so "
+            f"lags={needed} is used, and the state goes on with its past. Choose by lags= or --lags"
         )
     std = found.posterior.hyper.noise * (noise == "process")
     std = _process_std(found, resolution, names) if noise is None else std
@@ -207,8 +209,8 @@ def fit(
         options = _past(data, planned, found.dynamics.lags, options | {"names": names})
     for a, b in circles(data.states):
         remarks.append(
-            f"{names[a]} and {names[b]} are the cosine and the sine of one angle, and most pairs on "
-            "a grid are impossible. Join them, with --angle NAME=COS:SIN or read_log(angles=)"
+            f"{names[a]} and {names[b]} are the cosine and the sine of one angle, and most pairs "
+            "on a grid are impossible. Join them, with --angle NAME=COS:SIN or read_log(angles=)"
         )
     model = LearnedModel(
         actions=action_set if isinstance(action_set, Box) else planned, **options | found.parts()

@@ -62,7 +62,7 @@ def cut_short(data: Transitions, periods: Periods, found: Residuals, odd: np.nda
 def given(limits: Sequence[Any], data: Transitions, periods: Periods) -> np.ndarray:
     """[2, dim], from a (low, high) or None for each dimension."""
     table = as_bounds(limits, data.next_states.shape[1], "limits")
-    for k in np.flatnonzero(np.isfinite(table).any(0)):
+    for k in np.flatnonzero(np.isfinite(table).any(0)).tolist():
         if periods[k]:
             raise ValueError(f"limits[{k}] must be None, since that dimension is an angle")
     if (few := data.free(table).sum(0) < FEWEST_ROWS).any():

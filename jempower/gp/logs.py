@@ -154,7 +154,7 @@ def _endings(table: Columns, terminated: str | bool | None) -> tuple[Any, Any]:
         if "truncated" not in found and failed.any():
             raise ValueError(
                 f"{table.path} has a column 'done', which may mark failures or only time limits. "
-                "Give --terminated done or --terminated none (in Python, terminated='done' or False)"
+                "Give --terminated done or --terminated none (in Python, 'done' or False)"
             )
     return failed, np.any([*found.values()], 0) if found else None
 
@@ -248,7 +248,7 @@ def read_log(
 
     def states_in(names: list[str]) -> np.ndarray:
         found = {k: table.numbers(name) for k, name in zip(used, names, strict=False)}
-        columns = [[found.get(table.index(x)) for x in dim[len(dim) > 1 :]] for dim in dims]
+        columns: list = [[found.get(table.index(x)) for x in dim[len(dim) > 1 :]] for dim in dims]
         return np.column_stack(
             [x[0] if len(x) == 1 else _angle(dim, *x) for dim, x in zip(dims, columns, strict=True)]
         )

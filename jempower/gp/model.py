@@ -99,7 +99,7 @@ class LearnedModel(Simulator):
 
     @property
     def lags(self) -> int:
-        """The earlier steps that its state holds, after the present: each one's change and action."""
+        """The earlier steps in its state, after the present: each one's change and action."""
         return self._dynamics.lags
 
     @property

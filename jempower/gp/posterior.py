@@ -101,8 +101,8 @@ def latent_variance(posterior: Posterior, explained: Array) -> Float[Array, " ou
 
 
 def reacted(posterior: Posterior, after: Array) -> tuple[Array, Float[Array, "dim dim"]]:
-    """The next state once it has reacted to the limits that it passes, and its slopes in `after`."""
-    (slopes, shares), low, high = posterior.reactions, *posterior.limits
+    """The next state, having reacted to the limits that it passes, and its slope in `after`."""
+    (slopes, shares), (low, high) = posterior.reactions, posterior.limits
     passes = jnp.stack([after < low, after > high])[..., None]
     kept, lost = (1 + passes * shares).prod((0, 1)), (passes * slopes).sum(0).T
     return after * kept - (lost * (after - jnp.clip(after, low, high))).sum(1), jnp.diag(

@@ -16,7 +16,7 @@ from jempower.gp.posterior import Periods, features
 from jempower.gp.transitions import Transitions, spread
 
 LANDMARKS, MOST_ODD, MOST_ROWS = 256, 64, 8192
-# In deviations of each feature: a state is near the data within this, and near an odd row within that.
+# In deviations of each feature: how far a state is near the data, and near an odd row.
 NEAR, NEAR_ODD = 1.0, 0.25
 # A share of each dimension's range, by which outcomes may pass it; and the share that may do so.
 MARGIN, MOST_STRAYS = 0.02, 0.1

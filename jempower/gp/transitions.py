@@ -12,7 +12,7 @@ from jempower.numerics.angles import turns, wrap
 
 FEWEST_ROWS, MOST_ROWS, MOST_INPUTS = 10, 2**24, 64
 MOST_ACTIONS = 32
-# The bits of a row's mark: its episode failed; it is unlike the rest; its next state was not logged.
+# The bits of a row's mark: its episode failed; it is unlike the rest; no next state was logged.
 TERMINATED, ODD, UNSEEN = 1, 2, 4
 
 
@@ -80,8 +80,9 @@ class Transitions(NamedTuple):
         states = np.hstack([self.states[rows], *(steps[rows - n - 1] for n in range(lags))])
         if len(rows) < FEWEST_ROWS or states.shape[1] > MOST_INPUTS:
             raise ValueError(
-                f"lags={lags} needs {FEWEST_ROWS} rows whose earlier steps are the rows just before "
-                f"them, and at most {MOST_INPUTS} inputs; got {len(rows)} and {states.shape[1]}"
+                f"lags={lags} needs {FEWEST_ROWS} rows whose earlier steps are the rows just "
+                f"before them, and at most {MOST_INPUTS} inputs; "
+                f"got {len(rows)} and {states.shape[1]}"
             )
         return self.take(rows)._replace(states=states), rows
 

@@ -11,7 +11,16 @@ from jempower.base import Model
 
 MAX_STATES, MAX_POINTS = 2**30, 2**27
 # The names of a map's own variables and dimensions, in xarray and in files.
-RESERVED = ("value", "error", "status", "distribution", "sequences", "sequence", "step", "states")
+RESERVED: tuple[str, ...] = (
+    "value",
+    "error",
+    "status",
+    "distribution",
+    "sequences",
+    "sequence",
+    "step",
+    "states",
+)
 RESERVED += ("uncertainty",)
 
 

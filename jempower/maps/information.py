@@ -40,7 +40,7 @@ def _as_weights(distribution: Any, actions: int, horizon: int) -> AnyArray:
 
 
 def _policy(distribution: Any, actions: int, horizon: int, batch: tuple = ()) -> AnyArray:
-    """Chances for each action, or for each sequence in dictionary order; or a row for each state."""
+    """Chances for each action, or for each sequence in dictionary order; perhaps by state."""
     policy = _as_weights(distribution, actions, horizon)
     shapes = [(actions,)]
     if horizon * math.log(actions) < 40:
@@ -139,7 +139,7 @@ def mutual_information(
         states: One state or many, as for `empowerment_map`.
         distribution: A weight for each action, drawn anew at every step; or one for each sequence,
             with an axis for each step or flattened; or either of those for each state; or a whole
-            result of `empowerment`, whose weights belong to its merged sequences. Uniform by default.
+            result of `empowerment`, whose weights belong to its merged sequences. By default, even.
         covariances: As for `gaussian_mixture_capacity`.
     """
     if isinstance(source, Channel):

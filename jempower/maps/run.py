@@ -40,7 +40,7 @@ def empowerment_map(
     and each gets the whole map. Inside `jax.default_device`, the map stays on that device.
 
     Args:
-        model: A `Simulator`, a learned model or a `TabularMDP`.
+        model: A `Simulator`, an `Environment`, a `TabularMDP` or a learned model.
         states: An array of states with any batch shape or, for a simulator, a `Grid`. By default,
             `Grid.of(model)` or all of a table's states.
         horizon: The number of actions in a sequence; 3 by default.

@@ -33,7 +33,7 @@ def _names(code: types.CodeType) -> set[str]:
 
 def _within_reach(function: Any) -> tuple[list[Any], set[str]]:
     """The generators of random numbers that a function can get at, and the names that it uses."""
-    found, names = [function, np.random.get_bit_generator(), random.random], {"__call__"}
+    found, names = [function, np.random.get_bit_generator(), random.random], {"__call__"}  # type: ignore[attr-defined]
     seen = set(map(id, found))
     for x in found:
         more: list[Any] = []

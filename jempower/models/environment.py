@@ -23,7 +23,7 @@ def _shapes(tree: PyTree) -> PyTree:
 
 
 def _require_alike(before: PyTree, after: PyTree) -> None:
-    if jax.tree.structure(after) != jax.tree.structure(before):
+    if jax.tree.structure(after) != jax.tree.structure(before):  # type: ignore[operator]
         raise ValueError(
             "step must return only the next state, with the structure of the state, "
             f"{jax.tree.structure(before)!s:.200}; got {jax.tree.structure(after)!s:.200}"
@@ -173,7 +173,7 @@ class Environment(Functional):
             self.actions.shape[1:], jax.dtypes.canonicalize_dtype(self.actions.dtype)
         )
         arguments, changes = self._arguments(key, state, action), {"default_states": None}
-        changes["dynamics"], facts = self.dynamics.bound(*arguments)
+        changes["dynamics"], facts = self.dynamics.bound(*arguments)  # type: ignore[assignment]
         program, source = self.dynamics.program(*arguments), self.dynamics.source
         _require_alike(state, program.shapes)
         if source is None:

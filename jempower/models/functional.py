@@ -101,8 +101,8 @@ class Functional(Model):
         """The length of a state, by each option that shows it."""
         fields, keys = vars(self), ["periods", "names", "units", "region", "process_std"]
         keys += ["sensor_std"] * (fields["sensor"] is None and "process_std" in fields)
-        sized = ((k, fields.get(k)) for k in keys)
-        return {k: len(x) for k, x in sized if isinstance(x, tuple) or getattr(x, "ndim", 0)}
+        sized: Any = ((k, fields.get(k)) for k in keys)
+        return {k: len(x) for k, x in sized if isinstance(x, tuple) or getattr(x, "ndim", 0)}  # type: ignore[arg-type]
 
     def __check_init__(self) -> None:
         if len(set((sizes := self._sizes()).values())) > 1:

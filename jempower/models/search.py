@@ -63,8 +63,8 @@ def explore(
             [x for x in row.items() if x[1] != 0] if isinstance(row, Mapping) else row
             for row in rows
         ]
-        successors.append([[own if state is None else number(x) for x, _ in row] for row in rows])
-        chances.append([[chance for _, chance in row] for row in rows])
+        successors.append([[own if state is None else number(x) for x, _ in row] for row in rows])  # type: ignore[misc]
+        chances.append([[chance for _, chance in row] for row in rows])  # type: ignore[misc]
     return states, successors, chances
 
 

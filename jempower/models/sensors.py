@@ -16,7 +16,7 @@ ASK = (
 
 @kernels.kernel
 def _readings(sensor: Callable, states: jax.Array) -> jax.Array:
-    return jax.vmap(sensor.__call__)(states)
+    return jax.vmap(sensor.__call__)(states)  # type: ignore[operator]
 
 
 def periods_of(sensor: Callable, periods: tuple[float | None, ...]) -> tuple[float | None, ...]:

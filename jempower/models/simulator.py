@@ -157,7 +157,8 @@ class Simulator(Functional):
         return params
 
     def ready(self, state: Any) -> tuple[Self, Facts]:
-        zeros, changes = np.zeros(len(state)), {}  # type: ignore[var-annotated]
+        zeros = np.zeros(len(state))
+        changes: dict[str, Any] = {}
         changes["dynamics"], facts = self.dynamics.bound(*self._arguments(zeros))
         if self.terminal is not None:  # Its threshold is watched in another way.
             changes["terminal"], own = self.terminal.bound(zeros)

@@ -68,7 +68,7 @@ class SparseRows(eqx.Module):
             places = rows, np.arange(len(rows)) - offsets[rows]
             sums = jnp.zeros((len(lengths), lengths.max())).at[places].set(values).cumsum(1)[places]
             return cls(offsets, columns, values, sums, outcomes, int(lengths.max()))
-        sums = np.bincount(rows, values, len(lengths))
+        sums = np.bincount(rows, values, len(lengths))  # type: ignore[assignment]
         bad = ~(abs(sums - 1) <= checks.SUM_TOLERANCE)
         bad[rows[values < 0]] = True
         if bad.any():

@@ -310,7 +310,8 @@ class TabularMDP(Model):
     def replace(self, **changes: Any) -> "TabularMDP":
         """A copy with some of the constructor's arguments changed."""
         options = {key: getattr(self, key) for key in ("transitions", "sensor", "layout", "name")}
-        return TabularMDP(**options | {"states": self.listed} | changes)
+        options["states"] = self.listed
+        return TabularMDP(**options | changes)
 
     def to_dense(self) -> np.ndarray:
         """The transitions as [state, action, next state]."""

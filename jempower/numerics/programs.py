@@ -77,7 +77,7 @@ def _read(closed: Any, known: dict[int, Facts]) -> Facts:
     if id(closed) in known:
         return known[id(closed)]
     jaxpr, constants = _opened(closed)
-    constants, numbers = list(constants), {}
+    constants, numbers = list(constants), {}  # type: ignore[var-annotated]
 
     def name(variable: Any) -> str:
         if isinstance(variable, core.Literal):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 def member(operands: Any, axes: Any, index: Any) -> Any:
     """One member of a batch, or several. Leaves whose axis is None belong to all."""
     leaves, structure = jax.tree.flatten(operands)
-    pairs = zip(leaves, structure.flatten_up_to(axes), strict=True)
+    pairs = zip(leaves, structure.flatten_up_to(axes), strict=True)  # type: ignore[attr-defined]
     return jax.tree.unflatten(structure, [x if axis is None else x[index] for x, axis in pairs])
 
 

@@ -35,7 +35,7 @@ class Skills(Result):
 
     Attributes:
         distribution: A weight for each skill, heaviest first.
-        policies: The action in each state, as [skill, state], or with a horizon [skill, time, state].
+        policies: The actions, as [skill, state], or with a horizon [skill, time, state].
         outcomes: [skill, outcome]: where each one ends, or its discounted occupancy.
     """
 

@@ -68,7 +68,7 @@ class Draws:
             np.arange(BLOCK, dtype=np.uint64) % GROUPS,
         )
         for keys, halves in kernels.ahead(calls):
-            hashes = hashing.joined(*halves, GROUPS)
+            hashes = hashing.joined(halves[0], halves[1], GROUPS)
             found, counts = np.unique(hashes | groups, return_counts=True)
             kinds = (found - found % GROUPS).tolist()
             new, used = sorted(set(kinds) - self._kinds.keys()), len(self.counts)
@@ -81,5 +81,5 @@ class Draws:
                 self.keys[used : len(self.counts)] = np.resize(
                     np.asarray(keys)[firsts], (len(self.counts) - used, 2)
                 )
-            self.counts[list(map(self._kinds.get, kinds)), found % GROUPS] += counts
+            self.counts[[self._kinds[x] for x in kinds], found % GROUPS] += counts
         return True

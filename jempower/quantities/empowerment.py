@@ -75,12 +75,12 @@ def empowerment(
     Pure: it works under jit, vmap and grad. There, a bad state gives NaN and a status.
 
     Args:
-        model: A `Simulator`, a learned model or a `TabularMDP`.
-        state: One state: a vector, or for a table an integer. For many, use `empowerment_map`.
+        model: A `Simulator`, an `Environment`, a `TabularMDP` or a learned model.
+        state: One state: a vector, a table's integer or an environment's pytree.
         horizon: The number of actions in a sequence; 3 by default.
         quantity: Another question than that of `horizon`, from `jempower.quantities`.
         tol: The error asked for. By default 1e-5 for tables, 1e-3 for one or two observed
-            dimensions, and 5e-3 for more.
+            dimensions, 5e-3 for more, and 0.01 wherever outcomes may be sampled or searched.
         plan: How to integrate a simulator's outcomes. By default it is chosen to meet `tol`.
         budget: For long horizons, the most prefixes to extend at each step. If any are dropped,
             the status says that the value is a lower bound. By default all are kept.

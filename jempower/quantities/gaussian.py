@@ -30,7 +30,7 @@ from jempower.runtime import kernels
 
 # The bias for each share of the variance that came about nonlinearly. It covered that of particles.
 CURVATURE = 2.0
-# Where a learned model's ignorance adds more nats than this, samples would tell no more than moments.
+# Where a learned model's ignorance adds more nats than this, samples tell no more than moments.
 UNKNOWN = 0.5
 
 
@@ -128,8 +128,9 @@ class GaussianTree(GaussianChannel):
         if model.noisy and (not model.learned or model.can_fail or model.has_limits):
             sampled = Particles.of(asked, model, state, facts)
             tol = tol if model.learned else sampled.default_tol
-        sizes = model.num_actions, numbers, observed, images
-        return cls(asked, facts, *sizes, model.noisy, sampled, tol)
+        return cls(
+            asked, facts, model.num_actions, numbers, observed, images, model.noisy, sampled, tol
+        )
 
     @property
     def plan(self) -> Plan | None:  # type: ignore[override]
@@ -253,7 +254,10 @@ class GaussianTree(GaussianChannel):
         if wide and not self.propagates:
             measure: Callable = rounding.in_float64
             if self.facts.jumps and kept is None:
-                measure, sequences = lambda *xs: rounding.in_float64(*xs[:4], horizon), None
+                measure, sequences = (
+                    lambda *xs: rounding.in_float64(*xs[:4], sequences=horizon),  # type: ignore[misc]
+                    None,
+                )
             found = jnp.maximum(once, wide(measure, seen[rows], some.failed, sequences))
         else:
             once = jnp.maximum(

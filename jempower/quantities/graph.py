@@ -87,7 +87,7 @@ class Graph(OnHost):
     ) -> Result:
         count = len(jax.tree.leaves(states)[0])
         blanks = np.full((2, count), np.nan, checks.working_dtype())
-        result = Result(*blanks, np.full(count, Status.PLAN_TOO_SMALL, np.int8))
+        result = Result(blanks[0], blanks[1], np.full(count, Status.PLAN_TOO_SMALL, np.int8))
         sequences = model.num_actions ** min(self.asked.horizon, 32)
         room = count * max(STATES_FOR_EACH * sequences, 256) if self.sampled else math.inf
         try:
@@ -162,7 +162,7 @@ class Counted(Quantity):
         if asked.budget:
             leaves, kept, radius = pruning.expand(model, state, asked.horizon, asked.budget, False)
         else:
-            leaves, kept, radius = tree.expand(model, state, asked.horizon), None, 0.0
+            leaves, kept, radius = tree.expand(model, state, asked.horizon), None, jnp.zeros(())
         hashes = jax.vmap(lambda x, failed: hashing.hash_of(model.observe(x), failed))(*leaves[:2])
         leaders = hashing.first_of_equals(hashes)
         weights = (leaders == jnp.arange(len(leaders))).astype(float)

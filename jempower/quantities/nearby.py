@@ -1,4 +1,4 @@
-"""A table as the closed loop's searches take it, and their answers as policies of the whole table."""
+"""A table as the closed loop's searches take it, and their answers as its own policies."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ class Nearby:
                 )
             sources = padded(into, model.num_states + 1, np.diff(into.indptr).max())
             self.sources = np.where(sources.chances > 0, sources.columns, model.num_states)
-            # No two states are farther apart than twice the farthest from any one, if moves reverse.
+            # If moves reverse, no two states lie farther apart than twice the farthest from one.
             first = self.depths(np.arange(1))[0]
             whole = (self.graph != into).nnz == 0 and first.min() >= 0
             self.doublings = int(
@@ -75,9 +75,10 @@ class Nearby:
             return logs[-1]
         last = logs[-1] if np.array_equal(here, before) else np.log(self.sensor.shape[1])
         logs[0] = 0.0  # Whatever is seen of the start tells nothing of the policy.
-        return (1 - discount) * discount ** np.arange(len(logs)) @ logs + discount ** len(
-            logs
-        ) * last
+        return (
+            float((1 - discount) * discount ** np.arange(len(logs)) @ logs)
+            + discount ** len(logs) * last
+        )
 
     def around(self, start: int) -> tuple[np.ndarray, np.ndarray, list[Any]]:
         """The states, the outcomes, and the tables of a `World`, as sparse matrices."""

@@ -58,7 +58,7 @@ def _of_table(model: Any, state: np.ndarray, horizon: int) -> dict[str, Any]:
 
 @kernels.kernel
 def _ends(model: Model, state: PyTree, keys: Array | None, *, horizon: int, code: str) -> tuple:
-    def along(key: Array | None) -> tuple:
+    def along(key: Any) -> tuple:
         def move(state: PyTree, action: Array, time: Any) -> PyTree:
             own = jax.random.fold_in(key, time)
             if model.noisy:

@@ -39,7 +39,7 @@ GRADIENT_SAMPLES = 2**13
 class Binning(NamedTuple):
     """The plan: a kind of bins, and their number, on each axis of a grid or in all."""
 
-    kind: type
+    kind: Any
     size: int
 
 

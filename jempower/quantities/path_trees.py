@@ -104,7 +104,7 @@ def solve(
             channel.mixture(found.distribution),
         )
 
-    blank = solver.Bounds(*jnp.zeros(2), jnp.zeros(trees * count))
+    blank = solver.Bounds(jnp.zeros(()), jnp.zeros(()), jnp.zeros(trees * count))
     first = jnp.full((trees, count), count - 1, sources.dtype), blank, jnp.ones(count)
     parents, bounds, _ = lax.fori_loop(0, trees, grow, first)
     return solver.conclude(bounds, tol), parents

@@ -171,7 +171,7 @@ def expand(
         leaves = jax.tree.map(
             lambda x, y: jnp.where(spare, x.T, y.T).T, take(ahead, dropped), leaves
         )
-        parents, last = jnp.where(spare, dropped, parents), jnp.where(spare, middle, last)
+        parents, last = jnp.where(spare, dropped, parents), jnp.where(spare, middle, last)  # type: ignore[assignment]
     rows, later = lax.scan(
         lambda rows, kept: (kept[rows // count], rows % count), parents, kept[:-1], reverse=True
     )

@@ -55,7 +55,7 @@ def through_sensor(model: Model, nodes: Node, seen: Array) -> Float[Array, ""]:
         return _distances(model, seen, observed(model, nodes._replace(state=states)))
 
     # A state that merely sits on a step of the sensor minds a nudge in only one direction.
-    least = jax.vmap(moved)(np.array([NUDGE, -NUDGE])).min(0)
+    least = jax.vmap(moved)(jnp.array([NUDGE, -NUDGE])).min(0)
     return jnp.where(nodes.failed[:, None], 0, least).max() / NUDGE
 
 
@@ -71,5 +71,5 @@ def amplified(model: Model, state: PyTree, seen: Array, failed: Array, sequences
         distances = _distances(model, seen, observed(model, ends))
         return jnp.where((failed | ends.failed)[:, None], 0, distances)
 
-    least = jax.vmap(moved)(np.array([NUDGE, -NUDGE])).min(0).max()
+    least = jax.vmap(moved)(jnp.array([NUDGE, -NUDGE])).min(0).max()
     return least / jnp.where(least > 1, 1, NUDGE)  # Beyond the noise, it no longer scales.

@@ -135,7 +135,7 @@ class Survey:
                     self.model, self._like, jax.tree.map(lambda x, rows=rows: x[rows], leaves)
                 )
             )
-        return hashing.joined(*np.moveaxis(np.concatenate(parts, 1)[:, :count], -1, 0), GROUPS)
+        return hashing.joined(*np.moveaxis(np.concatenate(parts, 1)[:, :count], -1, 0), GROUPS)  # type: ignore[call-arg]
 
     def _number(self, hashes: np.ndarray, leaves: list, places: Callable) -> np.ndarray:
         """The numbers of these states. New ones are kept, from their places in the leaves."""
@@ -180,7 +180,7 @@ class Survey:
             return kernels.Call(_step, *arguments, samples=self.block, quickly=self.block <= GROUPS)
 
         def count(start: int, result: tuple) -> np.ndarray:
-            hashes = hashing.joined(*result[1], GROUPS)[: len(owners) - start].reshape(
+            hashes = hashing.joined(*result[1], GROUPS)[: len(owners) - start].reshape(  # type: ignore[call-arg]
                 -1, self.block
             )
             ordered = np.sort(hashes | groups, axis=1)

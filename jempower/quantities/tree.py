@@ -243,4 +243,4 @@ def expand(
         return jax.tree.map(put, nodes, stored(children(model, state, parents, hold, own))), None
 
     nodes = jax.tree.map(lambda x: jnp.broadcast_to(x, (count**levels, *jnp.shape(x))), first)
-    return lax.scan(grow, nodes, np.array(turns(size), np.uint32))[0]
+    return lax.scan(grow, nodes, jnp.array(turns(size), np.uint32))[0]

@@ -233,9 +233,9 @@ def _walk(
             return dataclasses.replace(found, uncertainty=None, ceiling=None)
 
         plain = dataclasses.replace(old, uncertainty=None, ceiling=None)
-        operand = Shared(other, shared.model, None, shared.key, tol), one._replace(bits=None)
+        both = Shared(other, shared.model, None, shared.key, tol), one._replace(bits=None)
         missed = deferred | (old.status == Status.PLAN_TOO_SMALL)
-        result = _differentiable_if(missed, fall_back, operand, plain)
+        result = _differentiable_if(missed, fall_back, both, plain)
         result = dataclasses.replace(result, uncertainty=old.uncertainty)
     return result
 
@@ -314,7 +314,12 @@ class Executor:
         if checks.under_trace() or checks.is_traced(leaves, tol, key) or not isinstance(key, int):
             return cls(quantity, model, state, tol, key)
         settings = [np.asarray(x).tobytes() for x in jax.tree.leaves((quantity, tol))]
-        call = structure, settings, [(np.shape(x), getattr(x, "dtype", None)) for x in leaves], key
+        call: tuple = (
+            structure,
+            settings,
+            [(np.shape(x), getattr(x, "dtype", None)) for x in leaves],
+            key,
+        )
         call += (
             jax.enable_x64.value,
             devices.devices(),
@@ -347,7 +352,8 @@ class Executor:
     def _members(self, states: PyTree, swept: dict, numbers: Any) -> Member:
         own = states, swept
         bits = None if self._shared.bits is None else float64.Bits.of(own, np.shape(numbers))
-        return Member(*checks.in_working_precision(own), bits, np.asarray(numbers, np.uint32))
+        states, swept = checks.in_working_precision(own)
+        return Member(states, swept, bits, np.asarray(numbers, np.uint32))
 
     def prepare(self, state: PyTree) -> tuple[Member, PyTree]:
         """Inside a kernel, the first half of `traced`."""
@@ -379,7 +385,9 @@ class Executor:
         if self.is_traced or checks.is_traced(state) or (checks.under_trace() and not on_host):
             return self.traced(state)
         with jax.core.eval_context():  # Nothing depends on a trace that may be under way.
-            if on_host and (own := self.method.solve_one(self.model, state, self.key, self.tol)):
+            if isinstance(self.method, OnHost) and (
+                own := self.method.solve_one(self.model, state, self.key, self.tol)
+            ):
                 return own
             states = jax.tree.map(lambda x: x[None], state)
             results = self.batch(states, {}, np.arange(1), weights=True, condensed=True)
@@ -455,11 +463,11 @@ class Executor:
         quantity, model, state = self._given
         # Below this, the result itself could not hold the digits.
         helps = self._widens and self.tol > 2e-6 and not isinstance(self.method, OnHost)
-        quantity = self.method.fallback if remedy == "fallback" else quantity if helps else None
+        asked = self.method.fallback if remedy == "fallback" else quantity if helps else None
         with self._lock, self._setting(remedy):
             if remedy not in self._others:
                 tol = self._shared.fallback_tol if remedy == "fallback" else None
-                found = quantity and Executor(quantity, model, state, tol or self.tol, self.key)
+                found = Executor(asked, model, state, tol or self.tol, self.key) if asked else None
                 self._others[remedy] = found
         return self._others[remedy]
 
@@ -506,8 +514,11 @@ class Executor:
         """Each state by one plan after another, until one is large enough."""
         method, tol, count = self.method, float(self.tol), len(batch.places)
         blanks = np.full((2, count), np.nan, checks.working_dtype())
-        result = Result(*blanks, np.full(count, Status.TOO_LARGE, np.int8))  # until it is solved
-        pending, tried = np.arange(count), collections.defaultdict(lambda: np.zeros(count, bool))
+        result = Result(
+            blanks[0], blanks[1], np.full(count, Status.TOO_LARGE, np.int8)
+        )  # until it is solved
+        pending = np.arange(count)
+        tried: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(count, bool))
         if not isinstance(method, Planned) and self._menu is None:
             problem = kernels.Call(_prepare, self._shared, _flat(batch.arrays)).shapes()
             self._menu = method.plans(problem, tol)

@@ -83,7 +83,7 @@ class Call:
         # Only the outermost function may have options.
         tuned = devices.platform() == "cpu" and not checks.under_trace()
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in self.leaves)
-        key = function, structure, types, *static.items(), tuned, one_core, quickly
+        key: tuple = function, structure, types, *static.items(), tuned, one_core, quickly
         key += jax.enable_x64.value, xla.INLINING.get(), devices.in_lockstep()
         self.key = key
         with _lock:
