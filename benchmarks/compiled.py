@@ -1,6 +1,6 @@
 """Counts from XLA's code for an NVIDIA H100, on a machine that has no GPU.
 
-It needs Python 3.12 or later, `ptxas` on the PATH, and the CUDA plugin at jax's own version:
+It needs `ptxas` on the PATH, and the CUDA plugin at jax's own version:
 
     pip install --no-deps jax-cuda13-pjrt==X jax-cuda13-plugin==X nvidia-cuda-nvcc nvidia-nvvm
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -15,8 +15,8 @@ from jaxtyping import Array, ArrayLike, Bool
 from jempower.numerics.programs import Facts, Program, is_key
 
 # Kernels return JAX arrays, and calls that finish on the host return NumPy arrays.
-AnyArray: TypeAlias = Any
-PyTree: TypeAlias = Any
+type AnyArray = Any
+type PyTree = Any
 # `function(model, state, *arguments)` and its arguments, to run on the float64 model and state.
 InFloat64 = Callable[..., Any]
 

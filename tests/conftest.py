@@ -9,12 +9,10 @@ from hypothesis import settings
 
 import jempower as jem
 from jempower import cli
-from jempower.numerics.xla import OLD_EMITTERS
 
 os.environ["MPLBACKEND"] = "agg"
 # What the tests trace is compiled as quickly as the library's own kernels are.
-quick = "--xla_backend_optimization_level=1" + " --xla_cpu_use_fusion_emitters=false" * OLD_EMITTERS
-os.environ.setdefault("XLA_FLAGS", quick)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

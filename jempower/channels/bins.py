@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from jempower.channels import lattice
 from jempower.numerics.angles import wrap
-from jempower.numerics.xla import at_least, beside, dot, stored
+from jempower.numerics.xla import at_least, dot, stored
 
 Outcomes = Float[Array, "action sample dim"]  # in deviations of the sensor's noise
 Alive = Bool[Array, "action sample"]
@@ -147,7 +147,7 @@ class Points(eqx.Module):
             parts = []
             for x in logs, logs[:, : self.coarse_columns]:
                 x -= lax.stop_gradient(x.max(1, keepdims=True))
-                shares = stored(jnp.exp(at_least(x, beside(x, -30.0))))
+                shares = stored(jnp.exp(at_least(x, -30.0)))
                 parts.append(dot(samples[1] / dot(shares, jnp.ones_like(shares[0])), shares))
             return jnp.concatenate(parts)
 

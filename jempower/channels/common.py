@@ -18,7 +18,7 @@ from jempower.channels.mixture import Mixture
 from jempower.channels.pooled import sobol
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.xla import at_least, beside, dot, stored
+from jempower.numerics.xla import at_least, dot, stored
 from jempower.runtime import devices
 
 # With a mean farther than this from the centre, in deviations, exp(z.m) leaves float32's range.
@@ -82,7 +82,7 @@ class Common(NamedTuple):
             jnp.asarray(x, kernel.dtype)[number] for x in _sets(self.size, self.mixture.dims)
         )
         exponents = dot(self.mixture.means.T * self.mixture.active[:, None], z)
-        return Factorised(kernel, jnp.exp(-at_least(-exponents, beside(exponents, -80.0))), masses)
+        return Factorised(kernel, jnp.exp(-at_least(-exponents, -80.0)), masses)
 
     def channel(self) -> Factorised:
         return self._on(stored(jnp.exp(-0.5 * self.mixture.separations())), MOST_SETS)

@@ -19,7 +19,7 @@ from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.xla import at_least, beside, column_sums, dot, is_inlined, stored
+from jempower.numerics.xla import at_least, column_sums, dot, stored
 from jempower.runtime import devices
 
 # With points this many deviations apart, the error estimates below stop being reliable.
@@ -51,12 +51,6 @@ class Separable(NamedTuple):
     rest: Float[Array, "y action"]
     entropies: Float[Array, " action"]
 
-    @property
-    def inlined(self) -> bool:
-        return len(self.rest) <= 32 and is_inlined(
-            len(self.rest), len(self.entropies), len(self.first)
-        )
-
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         log_mixture = safe_log(dot(self.rest * weights, self.first_transposed))
         expected = dot(log_mixture, self.first) * self.rest
@@ -69,10 +63,6 @@ class Dense(NamedTuple):
     densities: Float[Array, "action point"]
     scales: Float[Array, " action"]
     entropies: Float[Array, " action"]
-
-    @property
-    def inlined(self) -> bool:
-        return len(self.scales) <= 128
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         log_mixture = safe_log(dot(weights * self.scales, self.densities))
@@ -156,9 +146,7 @@ class Lattice(NamedTuple):
             return [x - mean[:, None] for x, mean in zip(points, self.mixture.means, strict=True)]
 
         (logs,) = own_noise.exponents(factors, offsets, self.mixture.periods, (1.0,))
-        logs = at_least(
-            logs, beside(logs, -40.0)
-        )  # A row that misses every point must not sum to 0.
+        logs = at_least(logs, -40.0)  # A row that misses every point must not sum to 0.
         densities, ones = jnp.exp(logs), jnp.ones_like(points[0])
         scales = 1 / dot(densities, ones)
         return Dense(densities, scales, -jnp.log(scales) - scales * dot(densities * logs, ones))

@@ -206,7 +206,6 @@ def _attempt(
         gap=jnp.where(gap > 0, gap, jnp.inf),  # Under vmap, those that are done come along.
         surrogate=None if overlap is None else functools.partial(surrogate_of, overlap),
         forecast=forecast,
-        small=getattr(channel, "inlined", False),
         rounds=rounds,
     )
     bounds, error = integrator.refine(channel, found, room)

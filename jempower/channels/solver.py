@@ -19,7 +19,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jempower.base import AnyArray, Result, Status
 from jempower.numerics.arithmetic import tree_sum
-from jempower.numerics.xla import INLINING, at_least, beside, dot, greatest, natively
+from jempower.numerics.xla import at_least, dot, greatest
 from jempower.runtime import devices
 
 MAX_ITERATIONS = 100_000
@@ -101,7 +101,6 @@ def blahut_arimoto(
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
-    small: bool = False,
     rounds: int | None = None,
 ) -> Bounds:
     """Raise the mutual information until the bounds on the capacity are within `gap`.
@@ -124,8 +123,6 @@ def blahut_arimoto(
         max_iterations: The most evaluations of the bounds.
         accelerate: If false, run the textbook update, and stop when the information changes by
             less than `gap`. That is no bound on the error.
-        small: Whether the channel has only products that `xla.is_inlined`, so that a CPU can run
-            the whole loop as one function.
         rounds: Run just so many iterations, and seek a good upper bound only in the last. Channels
             in lockstep then wait neither for one another nor for the host.
     """
@@ -174,7 +171,7 @@ def blahut_arimoto(
             momentum = (age + 1) / (age + 4) * accelerate
             move = jnp.exp(momentum**2 * velocity + (1 + momentum) * step * ascent)
             # The cap keeps a weight finite when it comes back fast from the floor.
-            weights = -at_least(-at_least(weights * move, floor), beside(weights, -1e4))
+            weights = -at_least(-at_least(weights * move, floor), -1e4)
             return weights, momentum * velocity + step * ascent, age + 1
 
         position = update(search.ascent, search.weights, search.velocity, search.age)
@@ -272,12 +269,7 @@ def blahut_arimoto(
     if rounds:
         return advance(lax.fori_loop(1, rounds, lambda _, x: advance(x, False), first)).best
 
-    def loop(carry: tuple) -> tuple:
-        best = lax.while_loop(unfinished, advance, carry[0]).best
-        return best, best.distribution
-
-    best, weights = natively(loop, (first,)) if small and INLINING.get() else loop((first,))
-    return best._replace(distribution=weights)
+    return lax.while_loop(unfinished, advance, first).best
 
 
 def blended(

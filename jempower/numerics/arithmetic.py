@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jempower.numerics.xla import at_least, beside, dot
+from jempower.numerics.xla import at_least, dot
 
 
 def tree_sum(x: Float[Array, "... term"]) -> Float[Array, "..."]:
@@ -17,4 +17,4 @@ def tree_sum(x: Float[Array, "... term"]) -> Float[Array, "..."]:
 
 def safe_log(x: Array) -> Array:
     """log(x), but finite at 0, in value and in gradient."""
-    return jnp.log(at_least(x, beside(x, jnp.finfo(x.dtype).tiny ** 0.9)))
+    return jnp.log(at_least(x, jnp.finfo(x.dtype).tiny ** 0.9))

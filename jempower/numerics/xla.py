@@ -3,10 +3,9 @@
 A small edit here can change what is fused and double a kernel's time, so run the benchmarks.
 """
 
-import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +13,9 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Float
 
-Tree = TypeVar("Tree")
 # Before jaxlib 0.12, a batch of LAPACK calls blocks one of XLA's threads until others have done the
 # work, so that as many such batches as there are cores wait for ever.
 LAPACK_BLOCKS = jax.__version_info__ < (0, 12)
-# Where XLA still has its older emitters, they compile a kernel in half the time. But they
-# vectorise fewer loops, so they serve small jobs, and the kernels that were written for them.
-OLD_EMITTERS = jax.__version_info__ < (0, 11)
-# Whether what is being traced will be compiled with those emitters, for one core.
-INLINING = contextvars.ContextVar("INLINING", default=False)
-
-
-def is_inlined(rows: int, inner: int, columns: int) -> bool:
-    """Whether such a product needs no library under `INLINING`. In `natively`, one would abort."""
-    return min(rows, columns) <= 32 and max(rows, inner, columns) <= 128
 
 
 @functools.cache
@@ -42,8 +30,6 @@ def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
             "xla_cpu_prefer_vector_width": 512,
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         }
-        if OLD_EMITTERS and quickly:
-            options["xla_cpu_use_fusion_emitters"] = False
     try:
         jax.jit(lambda: None, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -66,7 +52,7 @@ def dot(a: Array, b: Array) -> Array:
     )
 
 
-def stored(arrays: Tree) -> Tree:
+def stored[Tree](arrays: Tree) -> Tree:
     """The same arrays, computed once and kept in memory.
 
     XLA fuses cheap operations into each loop that reads them. A gather fused into a large loop is
@@ -121,16 +107,6 @@ def get(array: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(array, index.astype(jnp.uint32), keepdims=False)
 
 
-def beside(x: Array, constant: float) -> ArrayLike:
-    """The constant, in a form that keeps a loop over x from overwriting x.
-
-    The older emitters do not vectorise a loop that works in place.
-    """
-    if not (OLD_EMITTERS and x.size > 1):
-        return constant
-    return jnp.where(jnp.isnan(x[(0,) * x.ndim]), 2 * constant, constant).astype(x.dtype)
-
-
 def near_argmax(x: Float[Array, " entry"]) -> Array:
     """The first entry within about 0.1% of the greatest, where none is negative or NaN.
 
@@ -143,7 +119,7 @@ def near_argmax(x: Float[Array, " entry"]) -> Array:
     return low - ((bits & ~low | low - jnp.arange(len(x), dtype=jnp.int32)).max() & low)
 
 
-def after(earlier: Array, tree: Tree) -> Tree:
+def after[Tree](earlier: Array, tree: Tree) -> Tree:
     """The same arrays, but not before `earlier` is ready.
 
     XLA runs independent work side by side, which for two batches of LAPACK calls can be a deadlock.

@@ -28,16 +28,9 @@ class Kernel:
     """`function(*arguments, **static)` for arguments of one structure, shape and type."""
 
     def __init__(self, function: Callable, structure: Any, static: dict, options: Any) -> None:
-        inlining = xla.INLINING.get() or "xla_cpu_use_fusion_emitters" in (options or ())
-        inlining &= not devices.in_lockstep()
-
         @checks.standard_promotion()
         def flat(*leaves: Any) -> Any:
-            before = xla.INLINING.set(inlining)
-            try:
-                return function(*jax.tree.unflatten(structure, leaves), **static)
-            finally:
-                xla.INLINING.reset(before)
+            return function(*jax.tree.unflatten(structure, leaves), **static)
 
         flat.__name__ = static.get("function", function).__name__.lstrip("_")
         self._jitted = jax.jit(flat, compiler_options=options)
@@ -84,7 +77,7 @@ class Call:
         tuned = devices.platform() == "cpu" and not checks.under_trace()
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in self.leaves)
         key: tuple = function, structure, types, *static.items(), tuned, one_core, quickly
-        key += jax.enable_x64.value, xla.INLINING.get(), devices.in_lockstep()
+        key += jax.enable_x64.value, devices.in_lockstep()
         self.key = key
         with _lock:
             if (kernel := _cache.pop(key, None)) is None:
