@@ -1,5 +1,7 @@
+import gc
 import math
 import os
+import shutil
 import sys
 
 import jax
@@ -9,10 +11,14 @@ from hypothesis import settings
 
 import jempower as jem
 from jempower import cli
+from jempower.numerics import xla
 
 os.environ["MPLBACKEND"] = "agg"
-# What the tests trace is compiled as quickly as the library's own kernels are.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# The tests' time goes to tracing and compiling, not to running. These settings halve it.
+QUICK = "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_optimize_for_size"
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("XLA_FLAGS", QUICK)
+gc.set_threshold(200_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -32,6 +38,15 @@ def close_figures():
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """The library's own compiler options, for a test that runs for longer than it compiles."""
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    xla.cpu_options.cache_clear()
+    yield
+    xla.cpu_options.cache_clear()
 
 
 @pytest.fixture

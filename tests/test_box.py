@@ -11,6 +11,7 @@ import pytest
 import reference
 
 import jempower as jem
+from jempower.quantities.boxed import Boxed
 
 LINE = jem.Simulator(lambda x, u: x + u, jem.Box(-1, 1), sensor_std=1.0)
 
@@ -63,10 +64,13 @@ def test_noise_gives_a_lower_bound():
     assert found.value == pytest.approx(0.88136, abs=0.01)
 
 
-def test_gradients_and_an_agent():
+def test_gradients_and_an_agent(monkeypatch):
+    monkeypatch.setattr(
+        Boxed, "plans", lambda self, *_: self.efforts[:1]
+    )  # The rest never run here.
     model = jem.Simulator(lambda x, u: x + u * jnp.exp(-(x**2)), jem.Box(-1, 1), sensor_std=0.3)
     slope = jax.grad(lambda x: jem.empowerment(model, x, 1).value)(np.array([0.5]))
-    ends = jem.empowerment_map(model, [[0.45], [0.55]], 1, tol=1e-3).value
+    ends = jem.empowerment_map(model, [[0.45], [0.55]], 1).value
     assert slope[0] == pytest.approx(np.diff(ends)[0] / 0.1, abs=0.03)
     decision = jem.control.greedy(model, 1).step(jax.random.key(0), [0.4])[1]
     assert (decision.index, float(decision.action)) == (-1, pytest.approx(-0.47, abs=0.13))

@@ -4,6 +4,7 @@ A small edit here can change what is fused and double a kernel's time, so run th
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,16 @@ from jaxtyping import Array, ArrayLike, Float
 # Before jaxlib 0.12, a batch of LAPACK calls blocks one of XLA's threads until others have done the
 # work, so that as many such batches as there are cores wait for ever.
 LAPACK_BLOCKS = jax.__version_info__ < (0, 12)
+LEVEL = "xla_backend_optimization_level"
 
 
 @functools.cache
 def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
     """For kernels on a CPU. XLA promises nothing of them, so they are dropped if it refuses."""
     # LLVM's later passes add a fifth to the compiling, and nothing to the speed.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if quickly else 2}
+    options: dict[str, Any] = {LEVEL: 1 if quickly else 2}
+    if LEVEL in os.environ.get("XLA_FLAGS", ""):  # The user's own choice stands.
+        options.clear()
     if one_core:  # Small products are compiled inline, in the widest vectors. That gains a third.
         options |= {
             "xla_cpu_multi_thread_eigen": False,

@@ -198,6 +198,10 @@ def _answer(shared: Shared, one: Member, *, aim: float) -> tuple[Result, Array]:
     return _walk(shared, one, problem, aim), shared.quantity.lacks_gradient(problem, shared.tol)
 
 
+def _has_gradient(quantity: Quantity) -> bool:
+    return type(quantity).with_gradient is not Quantity.with_gradient
+
+
 def _walk(
     shared: Shared, one: Member, problem: PyTree, aim: float, most_plans: int | None = None
 ) -> Result:
@@ -210,7 +214,7 @@ def _walk(
 
     operand, result = (quantity, problem, shared.tol), None
     deferred = jnp.asarray(quantity.defers(lax.stop_gradient(problem), shared.tol))
-    own_gradient = type(quantity).with_gradient is not Quantity.with_gradient
+    own_gradient = _has_gradient(quantity)
     if len(plans) == 1 and not own_gradient:
         result = solve(plans[0], operand)
     else:
@@ -232,28 +236,42 @@ def _walk(
             found = _answer(*operand, aim=aim)[0]
             return dataclasses.replace(found, uncertainty=None, ceiling=None)
 
+        def known(operand: tuple, found: Result) -> Result:
+            own = _prepare(*operand)
+            return operand[0].quantity.with_gradient(
+                own, found, operand[0].tol, other.plans(own, aim)
+            )
+
         plain = dataclasses.replace(old, uncertainty=None, ceiling=None)
         both = Shared(other, shared.model, None, shared.key, tol), one._replace(bits=None)
         missed = deferred | (old.status == Status.PLAN_TOO_SMALL)
-        result = _differentiable_if(missed, fall_back, both, plain)
+        result = _differentiable_if(
+            missed, fall_back, both, plain, known if _has_gradient(other) else None
+        )
         result = dataclasses.replace(result, uncertainty=old.uncertainty)
     return result
 
 
-def _differentiable_if(needed: Any, function: Callable, operand: Any, old: Any) -> Result:
-    """`batching.only_if` for results, whose value can be differentiated in the operand."""
+def _differentiable_if(
+    needed: Any, function: Callable, operand: Any, old: Any, known: Callable | None = None
+) -> Result:
+    """`batching.only_if` for results, whose value can be differentiated in the operand.
+
+    `known(operand, result)` stands for the function in its gradient, to spare solving again.
+    """
     needed, fixed = jnp.asarray(needed), lax.stop_gradient(operand)
     new = batching.only_if(needed, function, fixed, lax.stop_gradient(old))
 
-    def gradient(floats: Any, _: Any, needed: Array, rest: Any) -> Any:
-        def slopes(operand: tuple) -> Any:
-            return jax.grad(lambda x: function(eqx.combine(x, operand[1])).value)(operand[0])
+    def gradient(floats: Any, _: Any, needed: Array, rest: Any, found: Result) -> Any:
+        def value(floats: Any, rest: Any, found: Result) -> Array:
+            whole = eqx.combine(floats, rest)
+            return (known(whole, found) if known else function(whole)).value
 
         zeros = jax.tree.map(jnp.zeros_like, floats)
-        return batching.only_if(needed, slopes, (floats, rest), zeros)
+        return batching.only_if(needed, lambda x: jax.grad(value)(*x), (floats, rest, found), zeros)
 
     floats, rest = eqx.partition(operand, eqx.is_inexact_array)
-    new = envelope.with_gradient(new, gradient, floats, needed, rest)
+    new = envelope.with_gradient(new, gradient, floats, needed, rest, new)
     value = new.value if old is None else jnp.where(needed, new.value, old.value)
     return dataclasses.replace(new, value=value)
 
