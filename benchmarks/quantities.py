@@ -10,7 +10,7 @@ import warnings
 
 import jax.numpy as jnp
 import numpy as np
-from common import machine, problems, reference, timed
+from common import machine, problems, reference, thread_count, timed
 from scipy import optimize, sparse
 
 import jempower as jem
@@ -103,8 +103,9 @@ def published(table, start, discount, count=500):
     return jem.capacity(rows / rows.sum(1, keepdims=True), tol=1e-3).value
 
 
-def rooms(every=1):
-    for slip in 0, 0.2:
+def rooms(every=1, slips=(0, 0.2)):
+    """The baseline is credited with scaling perfectly over the cores."""
+    for slip in slips:
         model = jem.systems.grid_world(problems.TWO_ROOMS, slip=slip)
         starts, table = model.default_states[::every], model.to_dense()
         for discount in 0.5, 0.95:
@@ -113,7 +114,10 @@ def rooms(every=1):
                 functools.partial(jem.empowerment_map, model, quantity=quantity)
             )
             theirs, slow = timed(lambda: [published(table, x, discount) for x in starts])  # noqa: B023
-            slow, gains = slow / len(starts) * model.num_states, found.value[starts] - theirs
+            slow, gains = (
+                slow / len(starts) * model.num_states / thread_count(),
+                found.value[starts] - theirs,
+            )
             print(
                 f"slip {slip}, discount {discount}: {seconds:.2f} s ({cold:.1f} s at first) beside "
                 f"{slow:.0f} s, ratio {slow / seconds:.0f}; "

@@ -23,7 +23,7 @@ from jempower.runtime.executor import OnHost
 
 MOST_CANDIDATES = 256
 # By default, a state gets as many rounds as this many products, or nodes of trees, allow.
-WORK, NODES = 2**29, 2**12
+WORK, NODES = 2**27, 2**12
 MOST_ROUNDS = 96, 10  # with a horizon, and with a discount, whose rounds gain less
 # Open-loop sequences are policies too. Past so many, they are pruned.
 MOST_SEQUENCES, BUDGET = 2**17, 256
