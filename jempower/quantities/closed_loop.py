@@ -22,9 +22,9 @@ from jempower.runtime import batching, devices
 from jempower.runtime.executor import OnHost
 
 MOST_CANDIDATES = 256
-# By default, a state gets as many rounds as this many products, or nodes of trees, allow.
-WORK, NODES = 2**27, 2**12
-MOST_ROUNDS = 96, 10  # with a horizon, and with a discount, whose rounds gain less
+# By default a state gets the rounds that so many products allow, up to so many: with a horizon, and
+# with a discount, whose rounds gain less. It gets as many trees as have so many nodes.
+WORK, MOST_ROUNDS, NODES = (2**29, 3 * 2**24), (96, 10), 2**11
 # Open-loop sequences are policies too. Past so many, they are pruned.
 MOST_SEQUENCES, BUDGET = 2**17, 256
 NEGLIGIBLE = 1e-6
@@ -146,7 +146,7 @@ class _Search(OnHost):
                 entries, "the policies of one state", "lower the horizon or the discount", 2**28
             )
             rounds = np.clip(
-                WORK // (entries * sizes.steps(policy_search.ROUGH_TAIL)),
+                WORK[not sizes.horizon] // (entries * sizes.steps(policy_search.ROUGH_TAIL)),
                 3,
                 MOST_ROUNDS[not sizes.horizon],
             )

@@ -21,7 +21,7 @@ from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import column_sums, dot, stored
 
 # The occupancy that is cut off, while searching and at the end.
-ROUGH_TAIL, TAIL = 1e-2, 1e-6
+ROUGH_TAIL, TAIL = 0.05, 1e-6
 
 
 class Padded(NamedTuple):
