@@ -24,7 +24,7 @@ LEVEL = "xla_backend_optimization_level"
 def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
     """For kernels on a CPU. XLA promises nothing of them, so they are dropped if it refuses."""
     # LLVM's later passes add a fifth to the compiling, and nothing to the speed.
-    options: dict[str, Any] = {LEVEL: 1 if quickly else 2}
+    options: dict[str, Any] = {LEVEL: 1 if quickly else 3}
     if LEVEL in os.environ.get("XLA_FLAGS", ""):  # The user's own choice stands.
         options.clear()
     if one_core:  # Small products are compiled inline, in the widest vectors. That gains a third.
