@@ -23,8 +23,8 @@ from jempower.runtime import batching, devices, kernels
 HEIGHTS = np.array([16, *(2 ** np.arange(7, 31))])
 WIDTHS = np.array([32, 64, *(2 ** np.arange(8, 31))])
 BATCH_ENTRIES = 2**18
-# Solving this many entries of padding takes a hundredth of the time that a kernel takes to compile.
-PADDING = 2**18
+# Solving this many entries of padding takes a twentieth of the time that a kernel takes to compile.
+PADDING = 2**21
 # An entry of a sparse channel costs about as much as this many of a dense one.
 SPARSE_COST = 32
 
