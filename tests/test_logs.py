@@ -105,3 +105,10 @@ def test_from_a_log_to_a_map(command):
     assert "would overwrite the model" in command("map log-model.nc -o log-model.nc")[2]
     assert "not one of the state's columns" in command(f"{fit} --angle theta")[2]
     assert jem.gp.load("log-model.nc").names == ("angle", "speed")
+
+
+def test_rows_without_a_time_are_counted(tmp_path):
+    (tmp_path / "log.csv").write_text(SERIES.replace("a,0.0", "a,NaN"))
+    log = jem.gp.read_log(tmp_path / "log.csv", state="x", action="u")
+    assert np.column_stack(log[:3]).tolist() == EXPECTED[1:]
+    assert "1 rows without a time" in log.description

@@ -78,8 +78,9 @@ def _in_file_order(table: Columns, episodes: np.ndarray, name: str) -> np.ndarra
     return np.array([rows, rows + 1])
 
 
-def _in_time_order(table: Columns, episodes: np.ndarray, name: str) -> tuple[np.ndarray, str]:
-    times = _times(table, name)
+def _in_time_order(
+    table: Columns, episodes: np.ndarray, times: np.ndarray, name: str
+) -> tuple[np.ndarray, str]:
     order = np.lexsort((times, episodes))
     order = order[(episodes[order] >= 0) & ~np.isnan(times[order])]
     pairs = np.array([order[:-1], order[1:]])[:, np.diff(episodes[order]) == 0]
@@ -137,8 +138,16 @@ def _series(
         episodes = labels.where(labels != "").factorize()[0]
     count = episodes.max(initial=-1) + 1
     counted = f"{count:,} episode{'s' * int(count != 1)}"
-    if time := time or usual(TIME_NAMES):
-        pairs, remark = _in_time_order(table, episodes, time)
+    time = time or usual(TIME_NAMES)
+    times = _times(table, time) if time else np.zeros(len(episodes))
+    lacking = (episodes < 0) | np.isnan(times)
+    if lacking.sum() > max(MOST_MISSING * len(lacking), 2):
+        row = int(lacking.argmax())
+        cause = f"the cell is empty or NaN, as it is in {lacking.sum():,} of {len(lacking):,} rows"
+        raise table.fault(row, str(episode if episodes[row] < 0 else time), cause)
+    counted += f" ({lacking.sum():,} rows without a time or episode left out)" * bool(lacking.any())
+    if time:
+        pairs, remark = _in_time_order(table, episodes, times, time)
         return pairs, counted + remark
     return _in_file_order(table, episodes, str(episode)), counted + ", in the order of the rows"
 
