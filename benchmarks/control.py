@@ -170,7 +170,7 @@ def continuous():
 
 def bicycle():
     model = jem.systems.bicycle()
-    starts = np.random.default_rng(2).uniform(-1, 1, (20, 4)) * [0.1, 0, 0.3, 0]
+    starts = np.random.default_rng(0).uniform(-1, 1, (20, 4)) * [0.1, 0, 0.3, 0]
     states = jem.control.run(model, jem.control.greedy(model), starts, 1000).states
     print(
         f"bicycle: {np.sum(abs(states[..., 0]).max(1) < math.radians(12))} of 20 stay up for 10 s"
