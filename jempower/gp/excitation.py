@@ -34,7 +34,8 @@ def _follows(points: np.ndarray, actions: np.ndarray) -> bool:
         misses.append(abs(fits[:, 0, 0] - actions[tested]))
         scatters.append((design @ fits - actions[near, None]).std((1, 2)))
     predicted = (np.concatenate(misses) < CLOSE)[np.argsort(np.concatenate(scatters).round(6))]
-    return predicted[: len(predicted) // 2].mean() >= SHARES[0] and predicted.mean() >= SHARES[1]
+    surest = predicted[: len(predicted) // 2]
+    return bool(surest.mean() >= SHARES[0] and predicted.mean() >= SHARES[1])
 
 
 def require_excitation(data: Transitions, periods: Periods, names: tuple[str, ...]) -> None:

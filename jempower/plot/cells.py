@@ -46,10 +46,10 @@ def _draw_panel(ax: Axes, layout: Any, values: np.ndarray, norm: Normalize) -> A
 
     labelled, size = max(values.shape) <= MOST_LABELLED, min(10, 85 / max(values.shape))
     if labelled:
-        for row, column in np.argwhere(np.isfinite(values)):
+        for row, column in np.argwhere(np.isfinite(values)).tolist():
             write(row, column, f"{values[row, column]:.2f}", 0, size, "normal")
     if max(values.shape) <= MOST_LETTERED:
-        for row, column in np.argwhere(np.char.isalpha(letters)):
+        for row, column in np.argwhere(np.char.isalpha(letters)).tolist():
             write(row, column, letters[row, column], 0.28 * labelled, max(size, 6), "bold")
     ax.set(xlabel="column", ylabel="row")
     for axis in ax.xaxis, ax.yaxis:

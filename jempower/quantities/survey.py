@@ -120,7 +120,7 @@ class Survey:
         if self.draws:
             return 16
         return (
-            max((self._drawn > 0).sum(), 1)
+            max(int((self._drawn > 0).sum()), 1)
             * self.model.num_actions
             * self.model.hold
             * max(self._size, 16)
