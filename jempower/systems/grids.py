@@ -52,9 +52,9 @@ def _as_text(drawing: Any) -> str:
         if not re.fullmatch(r"[01\s,;]*[01][01\s,;]*", drawing[:4096]):
             return drawing
         drawing = [list(re.sub(r"[\s,;]", "", row)) for row in drawing.splitlines() if row.strip()]
-    rows = list(drawing) if np.iterable(drawing) else [None]
+    rows: list[Any] = list(drawing) if np.iterable(drawing) else [None]
     if all(np.iterable(row) and all(isinstance(x, str) for x in row) for row in rows):
-        return "\n".join(map("".join, rows)).translate(str.maketrans("01", FLOOR + WALL))  # type: ignore[arg-type]
+        return "\n".join(map("".join, rows)).translate(str.maketrans("01", FLOOR + WALL))
     cells = checks.as_array(drawing, "the maze")
     if cells.ndim != 2 or not np.isin(cells, (0, 1)).all():
         raise ValueError("a maze's array must have two axes, and hold 1 for wall and 0 for floor")
