@@ -159,7 +159,7 @@ def _endings(table: Columns, terminated: str | bool | None) -> tuple[Any, Any]:
     if isinstance(terminated, str):
         failed = found["named"] = table.flags(terminated)
     if failed is None and terminated is not False and "done" in found:
-        failed = found["done"] & ~found.get("truncated", False)
+        failed = found["done"] & np.logical_not(found.get("truncated", False))
         if "truncated" not in found and failed.any():
             raise ValueError(
                 f"{table.path} has a column 'done', which may mark failures or only time limits. "

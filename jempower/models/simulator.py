@@ -216,7 +216,7 @@ class Simulator(Functional):
         """Like `step`, with process noise drawn from a `jax.random` key."""
         if self.process_std is None:
             return self.step(state, action)
-        return self.perturbed(state, action, jax.random.normal(key, jnp.shape(state)))
+        return self.perturbed(state, action, jax.random.normal(key, np.shape(state)))
 
     def perturbed(self, state: Any, action: Any, normal: Array) -> Float[Array, " dim"]:
         """The next state, given a standard normal number for each dimension."""
@@ -244,7 +244,7 @@ class Simulator(Functional):
     @checks.standard_promotion()
     def latent_std(self, state: Any, action: Any) -> Float[Array, " dim"]:
         """How unsure the model is of one step from a known state: 0, unless it is learned."""
-        return jnp.zeros(jnp.shape(state))
+        return jnp.zeros(np.shape(state))
 
     def _through(self, mean: Array, covariance: Array, action: Array) -> tuple[Moments, Array]:
         step = functools.partial(self.step, action=action)
