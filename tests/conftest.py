@@ -14,7 +14,7 @@ from jempower import cli
 from jempower.numerics import xla
 
 os.environ["MPLBACKEND"] = "agg"
-# The tests' time goes to tracing and compiling, not to running. These settings halve it.
+# Most of the tests' time goes to tracing and compiling. These settings save a fifth of it.
 QUICK = "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_optimize_for_size"
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("XLA_FLAGS", QUICK)

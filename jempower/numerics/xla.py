@@ -23,7 +23,7 @@ LEVEL = "xla_backend_optimization_level"
 @functools.cache
 def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
     """For kernels on a CPU. XLA promises nothing of them, so they are dropped if it refuses."""
-    # LLVM's later passes add a fifth to the compiling, and nothing to the speed.
+    # LLVM's later passes lengthen the compiling, which only a large job repays.
     options: dict[str, Any] = {LEVEL: 1 if quickly else 3}
     if LEVEL in os.environ.get("XLA_FLAGS", ""):  # The user's own choice stands.
         options.clear()
