@@ -1,7 +1,6 @@
 """Which way each Gaussian outcome should move, to raise the capacity of them all."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from jempower.channels import mixture as mixtures
 from jempower.channels import solver
 from jempower.channels.lattice import Cover, half_lengths
 from jempower.channels.plans import Plan
-from jempower.channels.problem import integrator_of, surrogate_of
+from jempower.channels.problem import integrator_of
 from jempower.numerics.linalg import product
 from jempower.numerics.xla import dot, stored
 
@@ -64,7 +63,7 @@ def slopes(
         channel,
         (1 - EVEN) * old + EVEN * even,
         gap=10.0,
-        surrogate=overlap and functools.partial(surrogate_of, overlap),
+        surrogate=overlap,
         forecast=jnp.minimum(excess, 1),
         rounds=1,
     )

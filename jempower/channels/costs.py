@@ -54,7 +54,7 @@ def solve(
             + 1e-12 * even
         )
         found = solver.blahut_arimoto(
-            table, start, gap=tol / 3, bonus=bonus, surrogate=table.surrogate, max_iterations=limit
+            table, start, gap=tol / 3, bonus=bonus, surrogate=table, max_iterations=limit
         )
         new = point(found.distribution)
         cheap, dear = jax.tree.map(

@@ -50,9 +50,12 @@ class Table(NamedTuple):
         log_ratios = safe_log(mixture / tree_sum(mixture) / self.mean_row)
         return self.from_mean - tree_sum(self.rows * log_ratios)
 
-    def surrogate(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+    def guess(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         """The divergences less a constant for each row, faster and with more rounding."""
         return -dot(self.rows, safe_log(dot(weights, self.rows) / self.mean_row))
+
+    def relief(self, weights: Array, added: Array) -> Float[Array, " action"]:
+        return -jax.jvp(self.guess, (weights,), (added,))[1]
 
 
 def _information(rows: Array, weights: Array) -> Array:
@@ -70,7 +73,7 @@ def solve_table(
     table, active = Table.of(fixed), fixed.any(1)
     start = active.astype(rows.dtype) if guess is None else solver.blended(table, guess, active)
     bounds = solver.blahut_arimoto(
-        table, start, gap=tol, surrogate=table.surrogate, max_iterations=max_iterations
+        table, start, gap=tol, surrogate=table, max_iterations=max_iterations
     )
     return with_gradient(solver.conclude(bounds, tol), jax.grad(_information), rows)
 

@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jempower.base import AnyArray
 from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
-from jempower.channels.solver import Bounds
+from jempower.channels.solver import Bounds, Channel
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import at_least, column_sums, dot, stored
 from jempower.runtime import devices
@@ -29,9 +30,9 @@ COARSEST = 2.0
 TAIL_ERROR, TAILS = 0.07, 4.0
 
 
-def spacing(tol: np.ndarray) -> np.ndarray:
+def spacing(tol: AnyArray, xp: Any = np) -> AnyArray:
     """A distance between points, in deviations, that usually meets `tol`."""
-    return np.minimum((-np.log(np.minimum(tol, 0.1) / 3.5) / 9.2) ** -1.5, 1.9)
+    return xp.minimum((-xp.log(xp.minimum(tol, 0.1) / 3.5) / 9.2) ** -1.5, 1.9)
 
 
 def alias_error(step: Array) -> Array:
@@ -67,6 +68,13 @@ class Dense(NamedTuple):
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
         log_mixture = safe_log(dot(weights * self.scales, self.densities))
         return -self.entropies - self.scales * dot(self.densities, log_mixture)
+
+
+def normalised(sums: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Each row's scale to a sum of 1, and its entropy, from each axis's sums of f and f ln f."""
+    totals = [jnp.maximum(total, 1e-9) for total, _ in sums]
+    entropies = [jnp.log(total) - x / total for total, (_, x) in zip(totals, sums, strict=True)]
+    return 1 / functools.reduce(jnp.multiply, totals), functools.reduce(jnp.add, entropies)
 
 
 def half_lengths(mixture: Mixture) -> Float[Array, "2 dim"]:
@@ -107,7 +115,7 @@ class Lattice(NamedTuple):
 
     @classmethod
     def over(cls, mixture: Mixture, cover: Cover, shape: tuple[int, ...]) -> "Lattice":
-        steps, dims = cover.lengths / np.array(shape), len(shape)
+        steps, dims = cover.lengths / jnp.array(shape), len(shape)
         # Each lattice errs at an axis's own frequency. The two together err at twice it, and on
         # the diagonals.
         waves = [*np.eye(dims), *(2 * np.eye(dims))]
@@ -119,7 +127,7 @@ class Lattice(NamedTuple):
         if mixture.images or not mixture.shared or devices.in_lockstep():
             return lattice
         roots = [
-            jnp.exp(-0.25 * lattice._offsets(k, n + 1, 0.25) ** 2) for k, n in enumerate(shape)
+            jnp.exp(-0.25 * lattice._offsets(k, n + 1, False) ** 2) for k, n in enumerate(shape)
         ]
         return lattice._replace(roots=stored(tuple(roots)))
 
@@ -131,15 +139,16 @@ class Lattice(NamedTuple):
         """What will probably be left of `tol` after the integration error."""
         return 0.97 * tol - self.blind_error - self.likely_error
 
-    def _points(self, axis: int, count: int, start: float) -> Float[Array, " point"]:
-        return self.steps[axis] * (np.arange(count) + start - self.shape[axis] / 2)
+    def position(self, axis: int, index: AnyArray, second: bool) -> Array:
+        """Of the points with these numbers along one axis, on the first lattice or the second."""
+        return self.steps[axis] * (index + ((0.75 if second else 0.25) - self.shape[axis] / 2))
 
-    def _offsets(self, axis: int, count: int, start: float) -> Float[Array, "point action"]:
-        points = self._points(axis, count, start)
+    def _offsets(self, axis: int, count: int, second: bool) -> Float[Array, "point action"]:
+        points = self.position(axis, np.arange(count), second)
         return self.mixture.along(axis, points[:, None] - self.mixture.means[axis])
 
     def _dense(self, factors: Array, second: bool) -> Dense:
-        axes = [self._points(k, n, 0.75 if second else 0.25) for k, n in enumerate(self.shape)]
+        axes = [self.position(k, np.arange(n), second) for k, n in enumerate(self.shape)]
         points = stored([x.ravel() for x in jnp.meshgrid(*axes, indexing="ij")])
 
         def offsets() -> list[Array]:
@@ -151,14 +160,18 @@ class Lattice(NamedTuple):
         scales = 1 / dot(densities, ones)
         return Dense(densities, scales, -jnp.log(scales) - scales * dot(densities * logs, ones))
 
+    def densities(self, axis: int, offsets: Array) -> tuple[Array, Array]:
+        """The shared noise's density at these offsets along one axis, and its log."""
+        if not self.mixture.images:
+            return jnp.exp(-0.5 * offsets**2), -0.5 * offsets**2
+        density = self.mixture.density(axis, offsets)
+        return density, safe_log(density)
+
     def _axis(self, axis: int, second: bool) -> tuple[Array, Array]:
         """Each action's density at the points of one axis, and its log, as [point, action]."""
-        offsets = self._offsets(axis, self.shape[axis], 0.75 if second else 0.25)
-        if not self.roots and not self.mixture.images:
-            return jnp.exp(-0.5 * offsets**2), -0.5 * offsets**2
+        offsets = self._offsets(axis, self.shape[axis], second)
         if not self.roots:
-            density = self.mixture.density(axis, offsets)
-            return density, safe_log(density)
+            return self.densities(axis, offsets)
         roots = self.roots[axis]
         if second:
             return roots[:-1] * roots[1:], -0.5 * offsets**2 - self.steps[axis] ** 2 / 8
@@ -168,25 +181,23 @@ class Lattice(NamedTuple):
         """The channel on the first lattice, or on the second."""
         if self.mixture.factors is not None:
             return self._dense(self.mixture.factors, second)
-        factors, totals, entropies = [], [], []
-        for axis in range(len(self.shape)):
-            density, log_density = self._axis(axis, second)
-            total = jnp.maximum(column_sums(density), 1e-9)
-            factors.append(density)
-            totals.append(total)
-            entropies.append(jnp.log(total) - column_sums(density * log_density) / total)
-        first, *others = factors
-        rest = 1 / functools.reduce(jnp.multiply, totals)[None]
+        axes = [self._axis(k, second) for k in range(len(self.shape))]
+        scales, entropies = normalised([(column_sums(x), column_sums(x * log)) for x, log in axes])
+        first, *others = (density for density, _ in axes)
+        rest = scales[None]
         for factor in others:
             rest = (rest[:, None] * factor).reshape(-1, self.mixture.rows)
-        return Separable(first, stored(first.T), rest, functools.reduce(jnp.add, entropies))
+        return Separable(first, stored(first.T), rest, entropies)
 
     def refine(
         self, channel: Separable | Dense, bounds: Bounds, tol: Array
     ) -> tuple[Bounds, Array]:
+        return self.corrected(bounds, self.channel(second=True))
+
+    def corrected(self, bounds: Bounds, second: Channel) -> tuple[Bounds, Array]:
         """Bounds corrected by the second lattice, and the integration error left in them."""
         weights = bounds.distribution
-        aliasing = (self.channel(second=True).divergences(weights) - bounds.divergences) / 2
+        aliasing = (second.divergences(weights) - bounds.divergences) / 2
         correction = dot(weights, aliasing)
         # The weights are fitted to this lattice's own error, so they are a little off the best.
         misfit = 0.3 * dot(weights, jnp.abs(aliasing - correction))

@@ -155,8 +155,12 @@ class Mixture(eqx.Module):
 
     def overlap(self) -> Float[Array, "action action"]:
         """How much each active action competes for outcomes with each action, from 0 to 1."""
-        # (1 - x/32)^32 is as good as exp(-x) here, at a third of the cost.
-        return at_least(self.active[:, None] - OVERLAP_DECAY / 32 * self.separations(), 0) ** 32
+        return overlap_at(self.separations(), self.active[:, None])
+
+
+def overlap_at(separations: Array, active: ArrayLike) -> Array:
+    # (1 - x/32)^32 is as good as exp(-x) here, at a third of the cost.
+    return at_least(active - OVERLAP_DECAY / 32 * separations, 0) ** 32
 
 
 def images_needed(std: np.ndarray, periods: Sequence[float | None]) -> int:

@@ -7,6 +7,7 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,12 +22,16 @@ from jempower.channels.plans import Needs, Plan
 from jempower.channels.problem import Problem
 from jempower.numerics import envelope
 from jempower.numerics.xla import stored
-from jempower.runtime import batching
-from jempower.runtime.executor import Planned
+from jempower.runtime import batching, devices
+from jempower.runtime.methods import Planned
 
 # A plan takes about a second to compile. It is worth that if it saves a job this many
 # microseconds, since jobs tend to be repeated or enlarged.
 COMPILING = 8e4
+# An accelerator's plans compile longer and run sooner, by about this much in all.
+LOCKSTEP_GAIN = 500
+# A job's plans are chosen by at most so many of its states.
+SAMPLE = 512
 # Each round after a miss aims this many times lower.
 TIGHTENING = 1.8
 # On a lattice finer than this, in deviations, the gradient no longer aliases.
@@ -40,10 +45,11 @@ def _crowding(tol: Array, problem: Problem, _: None) -> tuple[Array, None]:
 def _needs(batch: batching.Batch, members: np.ndarray, tol: float, round_: int) -> Needs:
     problem: Problem = batch.arrays
     mixture, places = problem.mixture, batch.places[members]
-    distinct, halves, turns, radius = (
-        None if x is None else np.asarray(x)[places]
-        for x in (problem.distinct, problem.halves, problem.turns, problem.radius)
+    sizes = batching.taken(
+        (problem.distinct, problem.halves, problem.turns, problem.radius), places
     )
+    # NumPy is slow along a short last axis.
+    distinct, halves, turns, radius = jax.tree.map(np.asfortranarray, sizes)
     # No plan gets under the rounding, so none is chosen for less.
     aim = (
         max(
@@ -104,7 +110,9 @@ class GaussianChannel(Planned):
         needs = _with_crowds(_needs(batch, members, tol, 0), batch, members, tol, 0)
         return self._menu(needs, self.usual(batch.arrays, tol), total)
 
-    def _menu(self, needs: Needs, usual: tuple[Plan, ...], total: int) -> tuple[Plan, ...]:
+    def _menu(self, needs: Needs, usual: tuple[Plan, ...], total: float) -> tuple[Plan, ...]:
+        needs = needs.some(SAMPLE)
+        total = total / LOCKSTEP_GAIN if devices.in_lockstep() else total
         rows = np.unique(needs.cheapest(), axis=0)
         pairs = itertools.combinations_with_replacement(rows[:: len(rows) // 12 + 1], 2)
         joins = [np.maximum(a, b) for a, b in pairs if ((a > 0) == (b > 0)).all()]
@@ -148,7 +156,10 @@ class GaussianChannel(Planned):
         found = list(menu)
 
         def by_menu() -> np.ndarray:
-            return np.argmin([np.full(len(members), 1e300), *map(needs.costs, menu)], 0) - 1
+            best, least = np.full(len(members), -1), np.full(len(members), np.inf)
+            for number, costs in enumerate(map(needs.costs, menu)):
+                best[costs < least], least = number, np.minimum(costs, least)
+            return best
 
         if (chosen := by_menu()).min() < 0 or any(plan.points for plan in menu):
             needs = _with_crowds(needs, batch, members, tol, round_)

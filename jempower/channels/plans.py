@@ -3,17 +3,24 @@
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jempower import checks
 from jempower.channels import common, lattice
 from jempower.channels.mixture import MAX_DENSE_LATTICE_DIMS, MAX_LATTICE_DIMS, Mixture
 from jempower.checks import MAX_ENTRIES
+from jempower.runtime import devices
 
 FEWEST_POINTS, FEWEST_COMMON = 1024, 256
 ROUGH_TOL = 0.03
+# How many times sooner a GPU is done with a lattice in a block than in lockstep.
+BLOCK_SPEED = 20
 USUAL_LENGTHS = 107, 18  # of the outcomes' cover, in deviations
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
@@ -23,6 +30,9 @@ LONG_AXIS_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, *(2 ** np.arange(8, 26
 SHORT_AXIS_SIZES = 2 ** np.arange(3, 26)
 NEIGHBOUR_SIZES = np.array([8, 32, 64, 256])
 ROW_SIZES = np.array([8, 32] + [m * 2**e for e in range(5, 24) for m in (2, 3)])
+# What a block of a GPU's threads has room for, alone and beside another, and the points of an axis
+# that it takes at once.
+BLOCK_ROWS, BLOCK_LATTICE, HALF_BLOCK_LATTICE, STRETCH = 128, (320, 64), (128, 32), 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,6 +83,26 @@ class Plan:
         if not self.lattice:
             return max(rows**2, (self.neighbours or rows) * (self.points + self.common))
         return int(_lattice_entries(rows, np.array(self.lattice, float), mixture.shared))
+
+
+class AtMost(Plan):
+    """A lattice of which each state takes only the points that it needs, as a GPU's block can."""
+
+    def needed(self, lengths: Array, tol: Array) -> tuple:
+        stretches = jnp.ceil(lengths / lattice.spacing(tol, jnp) / STRETCH)
+        return tuple(jnp.minimum(STRETCH * stretches, np.array(self.lattice)))
+
+
+def fits_a_block(plan: Plan, mixture: Mixture) -> bool:
+    """Whether `block.py` can do its search on this device."""
+    return (
+        0 < len(plan.lattice) <= len(BLOCK_LATTICE)
+        and mixture.shared
+        and mixture.means.dtype == np.float32
+        and all(map(operator.le, plan.lattice, BLOCK_LATTICE))
+        and plan.room(mixture.rows) <= BLOCK_ROWS
+        and devices.is_hopper()
+    )
 
 
 def checked(plan: Plan, mixture: Mixture) -> Plan:
@@ -179,6 +209,13 @@ class Needs(NamedTuple):
     radius: np.ndarray | None
     crowds: np.ndarray  # the neighbours that its outcomes need
 
+    def some(self, most: int) -> "Needs":
+        """Those of so many mixtures at most."""
+        if len(self.distinct) <= most:
+            return self
+        rows = np.random.default_rng(0).choice(len(self.distinct), most, replace=False)
+        return Needs(self.like, self.aim, *jax.tree.map(lambda x: x[rows], self[2:]))
+
     def costs(self, plan: Plan) -> np.ndarray:
         """The microseconds that the plan takes for each, or infinity where it would not do."""
         assert plan.rows is not None
@@ -192,7 +229,8 @@ class Needs(NamedTuple):
             serves &= plan.points >= _points(bucket(self.distinct, ROW_SIZES), self.like, self.aim)
             serves &= self.crowds <= (plan.neighbours or self.crowds)
         sizes = plan.points, plan.neighbours, plan.common, math.prod(plan.lattice or [0])
-        return np.where(serves, _microseconds(self.like, plan.rows, *sizes), np.inf)
+        speed = BLOCK_SPEED if isinstance(plan, AtMost) else 1
+        return np.where(serves, _microseconds(self.like, plan.rows, *sizes) / speed, np.inf)
 
     def cheapest(self) -> np.ndarray:
         """The cheapest bucketed plan for each, as a row for `from_row`."""
@@ -228,6 +266,9 @@ class Needs(NamedTuple):
         """The row's plan with its sizes rounded far up, if that is still cheap."""
         if (plan := from_row(row)) is None:
             return None
+        for block in _in_blocks(self.like) if plan.lattice else ():
+            if all(map(operator.le, plan.lattice, block.lattice)):
+                return block
         least = [32, 8, 8, 8][: len(plan.lattice)] if self.like.dims > 2 else [128, 32]
         shape = [
             max(2 ** (n - 1).bit_length(), m) for n, m in zip(plan.lattice, least, strict=False)
@@ -254,7 +295,14 @@ def usual(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """A small plan that suits most outcomes, if there is one."""
     if mixture.rows > 256 or tol < default_tol(mixture.dims) / 10:
         return ()
-    return _usual(mixture.rows, mixture.dims, mixture.shared, tol)
+    return _in_blocks(mixture)[:1] or _usual(mixture.rows, mixture.dims, mixture.shared, tol)
+
+
+def _in_blocks(mixture: Mixture) -> tuple[Plan, ...]:
+    """The plans that serve every state that a block has room for, if it can take any."""
+    shapes = (HALF_BLOCK_LATTICE, BLOCK_LATTICE) * (mixture.dims <= 2 and mixture.shared)
+    found = (AtMost(lattice=shape[: mixture.dims], rows=mixture.rows) for shape in shapes)
+    return tuple(plan for plan in found if fits_a_block(plan, mixture))
 
 
 @functools.lru_cache
@@ -275,6 +323,7 @@ def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     ]
     if dims <= 2 and mixture.shared:
         ladder.append(_lattice_for(USUAL_LENGTHS[:dims], tol, rows))  # The first may be rougher.
+        ladder = [*_in_blocks(mixture)[:1]] or ladder
         ladder.append(_lattice_for((460, 150)[:dims], tol, rows))
     for aim in aims:
         if points := int(_points(rows, mixture, aim)):

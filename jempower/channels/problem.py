@@ -1,11 +1,9 @@
 """One Gaussian channel, solved by one plan. Everything here is pure."""
 
 import dataclasses
-import functools
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,37 +16,13 @@ from jempower.channels.mixture import Mixture, first_of_equals
 from jempower.channels.neighbours import Neighbours
 from jempower.channels.plans import Plan
 from jempower.channels.pooled import Pool
+from jempower.channels.search import Attempt, Integrator, Overlap, Search, WarmStart, evened
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.linalg import UNROLLED_DIMS
 from jempower.numerics.xla import dot, stored
-from jempower.runtime import batching, devices
 
-# The least share of tol that the solver's gap is given.
-NARROW_GAP = 0.1
 # Moving each mean by a small distance, in deviations, moves the capacity by about this much of it.
 SENSITIVITY = 0.5
-# Channels whose first guesses differ by less than this, summed, have similar answers.
-SIMILAR = 0.1
-# States in lockstep all take this many iterations, which suffice for about 19 in 20 on a lattice.
-# The others go on by themselves, in up to so many groups.
-ROUNDS, LATE_GROUPS = 5, 32
-
-
-class Integrator(Protocol):
-    """A way to turn Gaussian outcomes into a channel that the solver can evaluate."""
-
-    @property
-    def too_coarse(self) -> AnyArray:
-        """Whether not even its error could be trusted."""
-
-    def room_for_gap(self, tol: Array) -> Array:
-        """What will probably be left of `tol` after the integration error."""
-
-    def channel(self) -> Any: ...
-
-    def refine(self, channel: Any, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
-        """The solver's bounds, corrected, and the integration error that is left in them."""
 
 
 class Context(NamedTuple):
@@ -106,14 +80,6 @@ class Problem(NamedTuple):
         return cls(whole, active.sum(), merged, *sizes, context, policy)
 
 
-class WarmStart(NamedTuple):
-    """A solved channel's answer, for a similar one to start from. Zeros if there is none."""
-
-    even: Float[Array, " action"]  # its own first guess, by which similar channels are known
-    weights: Float[Array, " action"]
-    offsets: Float[Array, " action"]  # what the surrogate failed to predict of its divergences
-
-
 def cold_start(problem: Problem, plan: Plan) -> WarmStart | None:
     """Neighbouring states have similar channels, but only while their rows stay in place."""
     rows = problem.mixture.rows
@@ -135,36 +101,14 @@ def _take_weights(weights: Array, index: Array | None) -> Array:
     return weights if index is None else weights.at[index].get(mode="fill", fill_value=0)
 
 
-class Overlap(NamedTuple):
-    """For weights, how much of them each row competes with.
-
-    An accelerator computes the matrix again at each use, sooner than it could read it.
-    """
-
-    source: Mixture | Array
-
-    @classmethod
-    def of(cls, mixture: Mixture) -> "Overlap":
-        afresh = devices.in_lockstep() and mixture.shared and mixture.dims <= UNROLLED_DIMS
-        return cls(mixture if afresh else mixture.overlap())
-
-    def __call__(self, weights: Array) -> Array:
-        if not isinstance(self.source, Mixture):
-            return dot(weights, self.source)
-        # Without the barrier, XLA would move the matrix out of the loop, and so store it.
-        same = lax.optimization_barrier((self.source, lax.stop_gradient(weights)))[0]
-        return (same.overlap().T * weights).sum(1)
-
-
 def integrator_of(
     mixture: Mixture, cover: Cover, plan: Plan, policy: Array | None = None
 ) -> tuple[Integrator, Array, Overlap | None]:
     """The plan's integrator, weights to start from, and the overlaps if they are worth having."""
-    start, overlap = mixture.active.astype(mixture.means.dtype), None
+    overlap = None
     if not plan.lattice or mixture.rows <= min(math.prod(plan.lattice), 2048):
         overlap = Overlap.of(lax.stop_gradient(mixture))
-        start /= jnp.maximum(overlap(start), 1)  # Even over outcomes, not over actions.
-    start /= start.sum()
+    start = evened(mixture.active.astype(mixture.means.dtype), overlap)
     if plan.common:
         return common.Common(mixture, plan.common), start, overlap
     if plan.points:
@@ -174,94 +118,18 @@ def integrator_of(
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-def surrogate_of(overlap: Overlap, weights: Array) -> Array:
-    """The divergences, roughly and up to a constant for each row, by one small product."""
-    return -safe_log(overlap(weights))
+def _in_a_block(search: Search, even: Array, cover: Cover, plan: Plan) -> Attempt:
+    from jempower.channels import block  # Late, since Pallas is slow to import.
 
-
-def _follow(warm: WarmStart, even: Array, overlap: Overlap) -> tuple[Array, Array]:
-    """Starting weights and a forecast, from the warm start if it is of a similar channel."""
-    similar = jnp.abs(even - warm.even).sum() < SIMILAR
-    start = jnp.where(similar & (even > 0), 0.85 * warm.weights + 0.15 * even, even)
-    return start, jnp.where(similar, warm.offsets + surrogate_of(overlap, start), jnp.nan)
-
-
-def _attempt(
-    integrator: Integrator,
-    overlap: Overlap | None,
-    room: Array,
-    tol: Array,
-    channel: Any,
-    carry: tuple,
-    rounds: int | None = None,
-) -> tuple:
-    """From a gap, a start and a forecast: the next three, and the bounds and their error.
-
-    The next gap is 0 if there is no call for another attempt.
-    """
-    gap, start, forecast, _ = carry
-    found = solver.blahut_arimoto(
-        channel,
-        start,
-        gap=jnp.where(gap > 0, gap, jnp.inf),  # Under vmap, those that are done come along.
-        surrogate=None if overlap is None else functools.partial(surrogate_of, overlap),
-        forecast=forecast,
-        rounds=rounds,
+    lattices: list[Any] = [search.integrator]
+    if isinstance(plan, plans.AtMost):
+        shape = plan.needed(cover.lengths, search.tol)
+        lattices.insert(0, Lattice.over(lattices[0].mixture, cover, shape))
+    # The caller's own jit may be for another device than the default one.
+    return lax.platform_dependent(
+        cuda=lambda: block.run(lattices, search.room, search.tol),
+        default=lambda: search.attempts(search.integrator.channel, search.first(even, None)),
     )
-    bounds, error = integrator.refine(channel, found, room)
-    # If the integration took more than was foreseen, a narrower gap can make up for it.
-    left = room - error - 2 * found.rounding
-    following = 0.8 * left * ((bounds.gap > left) & (left > NARROW_GAP * tol / 2) & (gap > left))
-    if rounds:
-        following = jnp.where(
-            (bounds.gap > left) & (found.gap + found.rounding > gap), gap, following
-        )
-    forecast = None if forecast is None else found.divergences - found.lower
-    return following, found.distribution, forecast, jnp.stack([*bounds[:2], error])
-
-
-def _attempts(*given: Any, first: tuple) -> tuple:
-    return lax.while_loop(lambda carry: carry[0] > 0, functools.partial(_attempt, *given), first)
-
-
-def _search(
-    integrator: Integrator,
-    channel: Any,
-    even: Array,
-    overlap: Overlap | None,
-    warm: WarmStart | None,
-    room: Array,
-    tol: Array,
-) -> tuple[Bounds, Array, WarmStart | None]:
-    """The corrected bounds, their integration error, and the next warm start.
-
-    `room` is what rounding leaves of `tol`. With an infinite `tol`, it gives up at once.
-    """
-    surrogate = None if overlap is None else functools.partial(surrogate_of, overlap)
-    start, forecast = even, None
-    if warm is not None and overlap is not None:
-        start, forecast = _follow(warm, even, overlap)
-
-    gap = jnp.maximum(integrator.room_for_gap(room), NARROW_GAP * tol)
-    given = integrator, overlap, room, tol
-    if devices.in_lockstep() and surrogate is not None and isinstance(integrator, Lattice):
-        guess = surrogate(even)
-        first = gap, even, guess - dot(even, guess), jnp.zeros(3)
-        last = _attempt(*given, channel, first, ROUNDS)
-        # From the start, since a weight that was driven near 0 is slow to come back.
-        arrays, rest = eqx.partition((given, (last[0], *first[1:])), eqx.is_array)
-
-        def go_on(arrays: tuple) -> tuple:
-            given, first = eqx.combine(arrays, rest)
-            return _attempts(*given, given[0].channel(), first=first)
-
-        last = batching.only_if(last[0] > 0, go_on, arrays, last, LATE_GROUPS)
-    else:
-        last = _attempts(*given, channel, first=(gap, start, forecast, jnp.zeros(3)))
-    _, weights, forecast, found = last
-    if warm is not None and surrogate is not None:
-        warm = WarmStart(even * jnp.isfinite(tol), weights, forecast - surrogate(weights))
-    return Bounds(found[0], found[1], weights), found[2], warm
 
 
 def _bias(problem: Problem) -> AnyArray:
@@ -278,16 +146,20 @@ def solve(
         policy = jnp.where(policy.any(), policy / policy.sum(), mixture.active)
     cover = Cover.of(problem.halves, problem.turns, tol)
     integrator, even, overlap = integrator_of(mixture, cover, plan, policy)
-    channel, room = integrator.channel(), tol - SENSITIVITY * mixture.roundoff - _bias(problem)
+    room = tol - SENSITIVITY * mixture.roundoff - _bias(problem)
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     if policy is not None:
+        channel = integrator.channel()
         divergences = jnp.where(mixture.active, channel.divergences(policy), 0)
         found = Bounds(dot(policy, divergences), dot(policy, divergences), policy, divergences)
         bounds, integration = integrator.refine(channel, found, room)
     else:
-        bounds, integration, warm = _search(
-            integrator, channel, even, overlap, warm, room, jnp.where(hopeless, jnp.inf, tol)
-        )
+        search = Search(integrator, overlap, room, jnp.where(hopeless, jnp.inf, tol))
+        if plans.fits_a_block(plan, mixture):
+            last = _in_a_block(search, even, cover, plan)
+        else:
+            last, warm = search.run(even, warm)
+        bounds, integration = Bounds(last.lower, last.upper, last.weights), last.error
     if index is not None:
         weights = jnp.zeros(problem.mixture.rows).at[index].set(bounds.distribution, mode="drop")
         bounds = bounds._replace(distribution=weights)

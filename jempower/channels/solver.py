@@ -41,6 +41,18 @@ class Channel(Protocol):
         ...
 
 
+class Surrogate(Protocol):
+    """A cheap stand-in for a channel, on which weights that are left out have no effect."""
+
+    def guess(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
+        """It changes about as the divergences do, and by -log(c) if the weights are scaled by c."""
+        ...
+
+    def relief(self, weights: Array, added: Array) -> Float[Array, " action"]:
+        """How far the guess falls, to first order, as these weights are added."""
+        ...
+
+
 class _WithBonus(NamedTuple):
     channel: Channel
     bonus: Float[Array, " action"]
@@ -97,7 +109,7 @@ def blahut_arimoto(
     *,
     gap: ArrayLike,
     bonus: Float[Array, " action"] | None = None,
-    surrogate: Callable[[Array], Array] | None = None,
+    surrogate: Surrogate | None = None,
     forecast: Float[Array, " action"] | None = None,
     max_iterations: ArrayLike = MAX_ITERATIONS,
     accelerate: bool = True,
@@ -114,10 +126,8 @@ def blahut_arimoto(
         gap: In nats.
         bonus: For each action, a number of nats that is added to d. The bounds are then on the
             greatest information plus mean bonus.
-        surrogate: A cheap function of the weights that changes about as d does, and by -log(c) when
-            they are scaled by c. It steers the updates between two evaluations, and
-            proposes weights for the upper bound. Weights that are left out must not affect it. By
-            default d itself steers.
+        surrogate: It steers the updates between two evaluations, and proposes weights for the upper
+            bound. By default d itself steers.
         forecast: A guess at d - sum(p * d) for `start`, to climb by before the first evaluation.
             NaN if there is none.
         max_iterations: The most evaluations of the bounds.
@@ -130,7 +140,10 @@ def blahut_arimoto(
     channel = channel if bonus is None else _WithBonus(channel, bonus)
     floor = jnp.finfo(start.dtype).eps ** 2
 
-    steer = surrogate or (lambda weights: channel.divergences(jnp.where(active, weights, 0)))
+    def steer(weights: Array) -> Array:
+        if surrogate is None:
+            return channel.divergences(jnp.where(active, weights, 0))
+        return surrogate.guess(weights)
 
     def upper_bound(weights: Array, ascent: Array, information: Array) -> tuple[Array, Array]:
         """An upper bound, and a guess at how far above the information the best one would be.
@@ -144,7 +157,7 @@ def blahut_arimoto(
         # Adding weight to one action also lowers the divergences of those that overlap it. So the
         # weight that a group needs is split among its actions, by their squared excesses.
         excess = at_least(ascent, 0)
-        relief = -jax.jvp(surrogate, (weights,), (excess**2,))[1]
+        relief = surrogate.relief(weights, excess**2)
         added = TOP_UP * excess * (excess**2 / at_least(relief, 1e-30))
         cost = tree_sum(added)
 
@@ -245,18 +258,19 @@ def blahut_arimoto(
             far = search.change >= gap
         return (best.iterations == 0) | (far & (best.iterations < max_iterations))
 
-    zeros, zero = jnp.zeros_like(start), jnp.zeros_like(start[0])
+    # Made from `start`, they are spread over devices and threads as it is.
+    zeros, zero = 0 * start, jnp.zeros_like(total := start.sum())
     none = jnp.zeros_like(zero, dtype=int)
     ascent, steps = zeros, none
     if forecast is not None:
-        known = ~jnp.isnan(forecast[0])
+        known = ~jnp.isnan(forecast.sum())
         ascent = jnp.where(known & active, forecast, 0)
         steps = known * jnp.where(jnp.greater(gap, 5e-3), MOST_UPDATES // 2, MOST_UPDATES).astype(
             none.dtype
         )
     first = _Search(
         best=Bounds(zero - jnp.inf, zero + jnp.inf, zeros, zeros, none),
-        weights=start / start.sum(),
+        weights=start / total,
         velocity=zeros,
         ascent=ascent,
         age=zero,

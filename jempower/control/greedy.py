@@ -21,7 +21,8 @@ from jempower.models.box import Box
 from jempower.numerics.xla import dot
 from jempower.quantities.empowerment import as_quantity, one_state, require_model
 from jempower.runtime import batching, kernels
-from jempower.runtime.executor import Executor, Planned
+from jempower.runtime.executor import Executor
+from jempower.runtime.methods import Planned
 
 # Scores this close, as a share of `tol`, are tied: rounding alone can part them.
 TIE = 1e-3

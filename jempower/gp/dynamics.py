@@ -17,12 +17,14 @@ from jempower.models.propagation import Moments
 from jempower.numerics import float64
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.linalg import cholesky, product
+from jempower.runtime import devices
 
 # Below this `moments.width`, the limit for narrow inputs takes the place of the closed form.
 NARROW = 3e-3
 # For the angles: in a tree of sequences, and in a prediction.
 TREE_NODES, PREDICTION_NODES = 16, 128
-LANES = 64
+# The rows that a CPU takes at once, and the numbers in those that an accelerator takes.
+LANES, LOCKSTEP_ENTRIES = 64, 2**24
 
 
 def _straddled(posterior: Posterior, mean: Array, variances: Array) -> Array:
@@ -54,23 +56,23 @@ class Dynamics:
 
     def __call__(self, state: Array, action: Array, packed: Posterior) -> Array:
         """The posterior mean's next state."""
-        return self._kernel("_step", LANES)(packed, jnp.append(state, action)[None])[0]
+        return self._on_rows("_step", packed, jnp.append(state, action)[None])[0]
 
     def perturbed(
         self, packed: Posterior, state: Array, action: Array, noise: Array, normal: Array
     ) -> Array:
         """The next state, so many deviations from its mean, with process noise of this size."""
         row = jnp.concatenate([noise, normal, state, jnp.ravel(action)])
-        return self._kernel("_perturbed", LANES)(packed, row[None])[0]
+        return self._on_rows("_perturbed", packed, row[None])[0]
 
     def latent_std(self, packed: Posterior, state: Array, action: Array) -> Array:
-        return self._kernel("_latent_std", LANES)(packed, jnp.append(state, action)[None])[0]
+        return self._on_rows("_latent_std", packed, jnp.append(state, action)[None])[0]
 
     def exact(
         self, packed: Posterior, mean: Array, covariance: Array, noise: Array, action: Array
     ) -> Moments:
         row = jnp.concatenate([mean, noise, covariance.ravel(), action.ravel()])
-        found = self._kernel("_exact", 1)(packed, row[None])[0, 0]
+        found = self._on_rows("_exact", packed, row[None])[0, 0]
         return Moments(found[0], *jnp.split(found[3:], 2))
 
     def branch(
@@ -78,14 +80,22 @@ class Dynamics:
     ) -> tuple[Array, Array, Array, Array]:
         """Under several actions: means, covariances, latent variances, and `_straddled`."""
         row = jnp.concatenate([mean, noise, covariance.ravel(), actions.ravel()])[None]
-        # Narrow inputs go many at a time, and wide ones take turns.
-        narrow, wide = self._kernel("_narrow", LANES), self._kernel("_wide", 1)
-        found = (narrow(packed, row) + wide(packed, row))[0]
+        found = (self._on_rows("_narrow", packed, row) + self._on_rows("_wide", packed, row))[0]
         return found[:, 0], found[:, 3:], found[:, 1], found[:, 2]
+
+    def _on_rows(self, name: str, packed: Posterior, rows: Array) -> Array:
+        """Moment matching holds a matrix over the centres for each row, and the rest a vector."""
+        centres, matches = packed.weights.shape[-2], name in ("_wide", "_exact")
+        lanes = 1 if matches else LANES
+        if devices.in_lockstep():
+            lanes = max(LOCKSTEP_ENTRIES // (centres * (centres if matches else 16)), 1)
+        return self._kernel(name, lanes)(packed, rows)
 
     @functools.cache  # noqa: B019  There are few kinds of state.
     def _kernel(self, name: str, lanes: int) -> Callable:
-        return float64.rowwise(getattr(self, name), lanes)
+        return float64.rowwise(
+            getattr(self, name), lanes, self._is_wide if name == "_wide" else None
+        )
 
     def _at_point(self, posterior: Posterior, row: Array) -> tuple[Array, Array]:
         state, action = jnp.split(row, [len(self.periods)])
@@ -154,21 +164,16 @@ class Dynamics:
         changes, latent = method(posterior, self.periods, mean, covariance, kernels)
         return jax.vmap(finish)(changes, latent, actions)
 
-    def _is_narrow(self, posterior: Posterior, row: Array) -> Array:
-        return ~(moments.width(posterior, self.periods, self._split(posterior, row)[1]) > NARROW)
+    def _is_wide(self, posterior: Posterior, row: Array) -> Array:
+        return moments.width(posterior, self.periods, self._split(posterior, row)[1]) > NARROW
 
     def _narrow(self, posterior: Posterior, row: Array) -> Array:
         found = self._next(posterior, row, moments.narrow)[:, : -len(self.periods)]
-        return jnp.where(self._is_narrow(posterior, row), found, 0)
+        return jnp.where(self._is_wide(posterior, row), 0, found)
 
     def _wide(self, posterior: Posterior, row: Array) -> Array:
-        dims, actions = len(self.periods), len(self._split(posterior, row)[2])
         matched = functools.partial(moments.matched, most_nodes=TREE_NODES)
-        return lax.cond(
-            self._is_narrow(posterior, row),
-            lambda: jnp.zeros((actions, 3 + dims, dims)),
-            lambda: self._next(posterior, row, matched)[:, :-dims],
-        )
+        return self._next(posterior, row, matched)[:, : -len(self.periods)]
 
     def _exact(self, posterior: Posterior, row: Array) -> Array:
         matched = functools.partial(moments.matched, most_nodes=PREDICTION_NODES)

@@ -20,6 +20,7 @@ from jempower.models import propagation
 from jempower.models.propagation import Moments
 from jempower.numerics.angles import turns
 from jempower.numerics.linalg import cholesky, invert_triangular, product
+from jempower.numerics.vmaps import anywhere
 from jempower.numerics.xla import dot
 
 # Past this, an exponent belongs to a centre so distant that its term is 0 anyway.
@@ -136,7 +137,7 @@ def _given_nodes(a: _Output, b: _Output, own: tuple[Array, Array] | None) -> Arr
     if len(a.gains) == 1:
         return together(a, b)
     shared = jnp.abs(jnp.stack(_dependence(a, b)[1:])).max() <= LARGEST_SHARED
-    return jax.lax.cond(shared, together, one_by_one, a, b)
+    return jax.lax.cond(anywhere(~shared), one_by_one, together, a, b)
 
 
 def matched(

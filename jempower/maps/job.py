@@ -15,7 +15,8 @@ from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
 from jempower.numerics.programs import digest
 from jempower.quantities.empowerment import require_model
-from jempower.runtime.executor import POLICY, Executor
+from jempower.runtime.executor import Executor
+from jempower.runtime.pure import POLICY
 
 
 def _sweep_axes(sweep: Mapping[str, Any] | None) -> dict[str, np.ndarray]:

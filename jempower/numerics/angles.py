@@ -14,7 +14,7 @@ def wrap(x: Any, period: Any) -> Any:
     if isinstance(x, np.ndarray) and not isinstance(period, jax.Array):
         return x - period * np.round(x / np.where(np.greater(period, 0), period, np.inf))
     period = jnp.asarray(period, x.dtype)
-    frequency = lax.stop_gradient(jnp.where(period > 0, 1 / period, 0))
+    frequency = jnp.where(period > 0, 1 / period, 0)
     return x - period * lax.round(x * frequency, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 

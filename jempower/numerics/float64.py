@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.numerics.vmaps import collected, member
+from jempower.numerics.vmaps import collected, in_turns, member, where_wanted
 
 
 def pack(tree: Any) -> Any:
@@ -69,20 +69,21 @@ def in_float64(function: Callable[[Any], Any], operand: Any) -> Any:
 Kernel = Callable[[Any, Array], Array]
 
 
-def _batched(kernel: Kernel, lanes: int) -> Callable:
+def _batched(kernel: Kernel, lanes: int, wanted: Kernel | None) -> Callable:
     @jax.jit
     def on_rows(packed: Any, rows: Array) -> Array:
         arrays = jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float64), packed)
-        # Groups of equal size, since a remainder would be compiled on its own.
-        groups = -(-len(rows) // lanes)
-        width = -(-len(rows) // groups)
-        padded = jnp.pad(rows, [(0, groups * width - len(rows)), (0, 0)], "edge")
-        found = lax.map(
-            functools.partial(kernel, arrays),
-            padded.astype(jnp.float64),
-            batch_size=width if lanes > 1 else None,
-        )
-        return found[: len(rows)].astype(rows.dtype)
+        # Groups of equal size, since the last is filled up.
+        width = -(-len(rows) // -(-len(rows) // lanes))
+        wide, order, count = rows.astype(jnp.float64), jnp.arange(len(rows)), len(rows)
+
+        def one(row: Array, _: None) -> tuple[Array, None]:
+            return kernel(arrays, row).astype(rows.dtype), None
+
+        if wanted is None:
+            return in_turns(one, wide, 0, order, count, width)
+        chosen = jax.vmap(functools.partial(wanted, arrays))(wide)
+        return where_wanted(chosen, lambda x: one(x, None)[0], wide, 0, width, 0)
 
     def on_batch(operands: tuple, axes: tuple, size: int) -> Array:
         with jax.enable_x64():
@@ -104,14 +105,16 @@ def _with_slopes(kernel: Kernel) -> Kernel:
     return extended
 
 
-def rowwise(kernel: Kernel, lanes: int) -> Callable[[Any, Float[Array, "row input"]], Array]:
+def rowwise(
+    kernel: Kernel, lanes: int, wanted: Kernel | None = None
+) -> Callable[[Any, Float[Array, "row input"]], Array]:
     """`kernel(arrays, row)` in float64 on every row, for any use under jit, vmap and grad.
 
     The result takes packed arrays and rows, and is differentiable in the rows. Up to `lanes` rows
-    run at once; with 1, a branch in the kernel stays a branch.
+    run at once. Rows that are not `wanted(arrays, row)` give zeros, and cost nothing.
     """
-    run = jax.custom_jvp(_batched(kernel, lanes))
-    derivative = functools.cache(lambda: rowwise(_with_slopes(kernel), max(lanes // 4, 1)))
+    run = jax.custom_jvp(_batched(kernel, lanes, wanted))
+    derivative = functools.cache(lambda: rowwise(_with_slopes(kernel), max(lanes // 4, 1), wanted))
 
     @run.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:

@@ -1,10 +1,17 @@
 """Taking over from `jax.vmap`, for work that must not simply run in lockstep."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+# Warm starts stay within blocks this long. Maps are cut into chunks between blocks, so that their
+# values do not depend on the number of cores.
+BLOCK = 32
 
 
 def member(operands: Any, axes: Any, index: Any) -> Any:
@@ -12,6 +19,74 @@ def member(operands: Any, axes: Any, index: Any) -> Any:
     leaves, structure = jax.tree.flatten(operands)
     pairs = zip(leaves, structure.flatten_up_to(axes), strict=True)  # type: ignore[attr-defined]
     return jax.tree.unflatten(structure, [x if axis is None else x[index] for x, axis in pairs])
+
+
+def in_turns(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    operands: Any,
+    axes: Any,
+    order: Int[Array, " member"],
+    count: Int[Array, ""] | int,
+    lanes: int,
+    cold_start: Any = None,
+) -> Any:
+    """`function` on the first `count` members in `order`, `lanes` at a time. Results in that order.
+
+    The members are traced, so one compilation serves every choice, and the others cost no time.
+    `function(member, warm_start)` returns its result and a warm start for the next member. That is
+    `cold_start` for the first member in each `BLOCK` of the batch.
+    """
+    groups = jnp.pad(order, (0, -len(order) % lanes), "edge").reshape(-1, lanes)
+
+    @jax.jit  # So that it is traced once, not once more for its shapes.
+    def group(index: Array, warm: Any) -> tuple[Any, Any]:
+        if lanes > 1:
+            inputs = member(operands, axes, groups[index])
+            return jax.vmap(lambda one: function(one, None)[0], (axes,), 0, None, lanes)(
+                inputs
+            ), warm
+        # Not through vmap, which makes a loop mask its whole carry.
+        blocks = (groups[k, 0] // BLOCK for k in (index, jnp.maximum(index - 1, 0)))
+        warm = jax.tree.map(functools.partial(jnp.where, jnp.equal(*blocks)), warm, cold_start)
+        result, after = function(member(operands, axes, groups[index, 0]), warm)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], result), None if warm is None else after
+
+    def store(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        new, warm = group(index, carry[1])
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return jax.tree.map(put, carry[0], new), warm
+
+    shapes = jax.eval_shape(group, jnp.int32(0), cold_start)[0]
+    empty = jax.tree.map(lambda x: jnp.zeros((len(groups), *x.shape), x.dtype), shapes)
+    trips = jnp.int32((count + lanes - 1) // lanes)
+    results = lax.fori_loop(jnp.int32(0), trips, store, (empty, cold_start))[0]
+    return jax.tree.map(lambda x: x.reshape(groups.size, *x.shape[2:])[: len(order)], results)
+
+
+def where_wanted(
+    wanted: Bool[Array, " member"],
+    function: Callable,
+    operands: Any,
+    axes: Any,
+    lanes: int,
+    old: Any,
+) -> Any:
+    """`function` on the wanted members, `lanes` at a time, and `old` for the others."""
+    order = jnp.nonzero(wanted, size=len(wanted), fill_value=wanted.argmax())[0]
+    new = in_turns(lambda x, _: (function(x), None), operands, axes, order, wanted.sum(), lanes)
+    ranks = jnp.cumsum(wanted) - 1
+    return jax.tree.map(
+        lambda x, y: jnp.where(wanted.reshape(-1, *[1] * (x.ndim - 1)), x[ranks], y), new, old
+    )
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether it holds for any member of the enclosing vmaps. A branch on that stays a branch."""
+    return condition
+
+
+anywhere.def_vmap(lambda size, batched, conditions: (anywhere(conditions.any()), False))
 
 
 def collected(on_batch: Callable[[Any, Any, int], Any], operand: Any) -> Any:

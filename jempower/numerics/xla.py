@@ -41,6 +41,10 @@ def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
     return options
 
 
+# Whether the code that is being traced is that of one block of a GPU's threads, in Pallas.
+in_block = jax.make_user_context(False)
+
+
 @functools.partial(jax.jit, inline=True)
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at full precision.
@@ -48,6 +52,8 @@ def dot(a: Array, b: Array) -> Array:
     GPUs and TPUs would otherwise keep 8 to 11 bits of a float32. A CPU keeps all of them anyway,
     and asking it to makes matrix-vector products 15 times slower in jaxlib 0.12.
     """
+    if in_block.value:  # There it is only of vectors.
+        return (a * b).sum()
     return lax.platform_dependent(
         a,
         b,
@@ -83,6 +89,8 @@ def at_least(x: Array, least: ArrayLike) -> Array:
 
 def greatest(x: Float[Array, " entry"]) -> Float[Array, ""]:
     """x.max() where none is NaN. Compared as integers, a CPU takes many entries at once."""
+    if in_block.value:
+        return x.max()
 
     def flip(bits: Array) -> Array:
         return bits ^ ((bits >> (8 * bits.itemsize - 1)) & jnp.iinfo(bits.dtype).max)

@@ -19,7 +19,7 @@ from jempower.quantities.policy_search import TAIL, Sizes, World
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.tabular import MergedTable
 from jempower.runtime import batching, devices
-from jempower.runtime.executor import OnHost
+from jempower.runtime.methods import OnHost
 
 MOST_CANDIDATES = 256
 # By default a state gets the rounds that so many products allow, up to so many: with a horizon, and

@@ -17,7 +17,7 @@ from jempower.numerics.programs import Facts
 from jempower.numerics.xla import stored
 from jempower.quantities import occupancy
 from jempower.runtime import batching, devices, workers
-from jempower.runtime.executor import OnHost
+from jempower.runtime.methods import OnHost
 
 MOST_ROUNDS = 500
 # In nats. An action with a lower bonus than this is as good as never taken.
@@ -78,7 +78,7 @@ class Cumulative(Quantity):
 def _backup(gap: Array, member: tuple, _: None) -> tuple[tuple, None]:
     rows, bonus, start = stored(member)
     table = Table.of(rows)
-    found = solver.blahut_arimoto(table, start, gap=gap, bonus=bonus, surrogate=table.surrogate)
+    found = solver.blahut_arimoto(table, start, gap=gap, bonus=bonus, surrogate=table)
     return (found.distribution, found.upper), None
 
 

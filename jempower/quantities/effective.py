@@ -11,7 +11,7 @@ from jempower.base import AnyArray, Model, Quantity, Result, brief
 from jempower.channels import discrete, stacked
 from jempower.numerics.programs import Facts
 from jempower.quantities import occupancy
-from jempower.runtime.executor import OnHost
+from jempower.runtime.methods import OnHost
 
 ENTRIES = 2**22
 

@@ -25,7 +25,8 @@ from jempower.quantities.particles import Particles
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.survey import Overflow, Survey
 from jempower.quantities.tabular import MergedTable
-from jempower.runtime.executor import OnHost, put
+from jempower.runtime.executor import put
+from jempower.runtime.methods import OnHost
 
 MOST_SAMPLES = 2**26
 # The numbers that may be sampled for one start.

@@ -98,9 +98,7 @@ def _rows(
 
 def _weights(rows: Array, start: Array, gap: Array) -> solver.Bounds:
     table = Table.of(rows)
-    return solver.blahut_arimoto(
-        table, start, gap=gap, surrogate=table.surrogate, max_iterations=30
-    )
+    return solver.blahut_arimoto(table, start, gap=gap, surrogate=table, max_iterations=30)
 
 
 def search(world: World, key: Array, tol: Array, sizes: Sizes) -> tuple[Result, Array, Array]:

@@ -15,7 +15,7 @@ from jempower.quantities.merging import Merger
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.unmerged import UnmergedTable
 from jempower.runtime import batching
-from jempower.runtime.executor import OnHost
+from jempower.runtime.methods import OnHost
 
 
 class MergedTable(OnHost):

@@ -9,59 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 
-from jempower.numerics.vmaps import collected, member
+from jempower.numerics.programs import is_key
+from jempower.numerics.vmaps import BLOCK, collected, in_turns, where_wanted
 from jempower.runtime import devices, kernels
 from jempower.runtime.lanes import MOST_LANES, Fitted
 
-# Warm starts stay within blocks this long. Maps are cut into chunks between blocks, so that their
-# values do not depend on the number of cores.
-BLOCK = 32
 # Under vmap on an accelerator, members that need more work take it in this many groups at most.
 GROUPS = 8
-
-
-def in_turns(
-    function: Callable[[Any, Any], tuple[Any, Any]],
-    operands: Any,
-    axes: Any,
-    order: Int[Array, " member"],
-    count: Int[Array, ""],
-    lanes: int,
-    cold_start: Any = None,
-) -> Any:
-    """`function` on the first `count` members in `order`, `lanes` at a time. Results in that order.
-
-    The members are traced, so one compilation serves every choice, and the others cost no time.
-    `function(member, warm_start)` returns its result and a warm start for the next member. That is
-    `cold_start` for the first member in each `BLOCK` of the batch.
-    """
-    groups = jnp.pad(order, (0, -len(order) % lanes), "edge").reshape(-1, lanes)
-
-    @jax.jit  # So that it is traced once, not once more for its shapes.
-    def group(index: Array, warm: Any) -> tuple[Any, Any]:
-        if lanes > 1:
-            inputs = member(operands, axes, groups[index])
-            return jax.vmap(lambda one: function(one, None)[0], (axes,), 0, None, lanes)(
-                inputs
-            ), warm
-        # Not through vmap, which makes a loop mask its whole carry.
-        blocks = (groups[k, 0] // BLOCK for k in (index, jnp.maximum(index - 1, 0)))
-        warm = jax.tree.map(functools.partial(jnp.where, jnp.equal(*blocks)), warm, cold_start)
-        result, after = function(member(operands, axes, groups[index, 0]), warm)
-        return jax.tree.map(lambda x: jnp.asarray(x)[None], result), None if warm is None else after
-
-    def store(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        new, warm = group(index, carry[1])
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return jax.tree.map(put, carry[0], new), warm
-
-    shapes = jax.eval_shape(group, jnp.int32(0), cold_start)[0]
-    empty = jax.tree.map(lambda x: jnp.zeros((len(groups), *x.shape), x.dtype), shapes)
-    trips = jnp.int32((count + lanes - 1) // lanes)
-    results = lax.fori_loop(jnp.int32(0), trips, store, (empty, cold_start))[0]
-    return jax.tree.map(lambda x: x.reshape(groups.size, *x.shape[2:])[: len(order)], results)
 
 
 def only_if(
@@ -83,20 +39,10 @@ def only_if(
             return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), new)
         wanted = jnp.broadcast_to(wanted, size)
         lanes = -(-size // (1 if olds is None else groups)) if devices.in_lockstep() else 1
-        order = (
-            jnp.arange(size)
-            if olds is None
-            else jnp.nonzero(wanted, size=size, fill_value=wanted.argmax())[0]
-        )
-        new = in_turns(
-            lambda x, _: (function(x), None), inputs, axes[1], order, wanted.sum(), lanes
-        )
-        if olds is None:
-            return new
-        ranks = jnp.cumsum(wanted) - 1
-        return jax.tree.map(
-            lambda x, y: jnp.where(wanted.reshape(-1, *[1] * (x.ndim - 1)), x[ranks], y), new, olds
-        )
+        if olds is not None:
+            return where_wanted(wanted, function, inputs, axes[1], lanes, olds)
+        everyone = jnp.arange(size)
+        return in_turns(lambda x, _: (function(x), None), inputs, axes[1], everyone, size, lanes)
 
     return collected(on_batch, (jnp.asarray(needed), operand, old))
 
@@ -133,6 +79,12 @@ def _on_members(
     return on_device(shared, batch, order, counts)
 
 
+def taken(tree: Any, rows: np.ndarray) -> Any:
+    """These rows of every array, on the host. Random keys stay JAX's."""
+    leaves = jax.copy_to_host_async(tree)
+    return jax.tree.map(lambda x: x[rows] if is_key(x) else np.asarray(x).take(rows, 0), leaves)
+
+
 class Batch(NamedTuple):
     """Members that are dealt to the devices in blocks, with padding up to one size."""
 
@@ -151,7 +103,7 @@ class Batch(NamedTuple):
         sources = np.full(each * len(found), count - 1)
         sources[places] = np.arange(count)
         mesh = Mesh(np.array(found), "batch", (AxisType.Auto,)) if len(found) > 1 else None
-        return cls(jax.tree.map(lambda x: x[sources], members), places, each, mesh)
+        return cls(taken(members, sources), places, each, mesh)
 
     def call(
         self,
@@ -162,13 +114,15 @@ class Batch(NamedTuple):
         lanes: int = 1,
         most: int | None = None,
         start: Callable | None = None,
+        widest: bool = False,
         **options: bool,
     ) -> tuple[kernels.Call | Fitted, np.ndarray]:
         """The kernel that runs these members, and where each one's result will lie.
 
         `function(shared, member, warm_start, *settings)` is as for `in_turns`, and
         `start(shared, member, *settings)` gives its cold start. If all members are run, each result
-        lies in its member's place. A CPU runs `lanes` at once, and an accelerator up to `most`.
+        lies in its member's place. A CPU runs `lanes` at once, and an accelerator up to `most`:
+        with `widest`, as many as for a full batch, so that one kernel serves a whole job.
         """
         hands, each = 1 if self.mesh is None else self.mesh.size, self.each
         owners, local = np.divmod(self.places[members], each)
@@ -190,15 +144,14 @@ class Batch(NamedTuple):
             )
 
         if devices.in_lockstep():
-            return Fitted(
-                make, int(counts.max()), each, MOST_LANES if most is None else most
-            ), slots
+            count = each if widest else int(counts.max())
+            return Fitted(make, count, each, MOST_LANES if most is None else most), slots
         return make(max(min(lanes, each), 1)), slots
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         """As for `call`. Gives the members' results as NumPy arrays."""
         call, slots = self.call(*arguments, **options)
-        return jax.tree.map(lambda x: np.asarray(x)[slots], call.run())
+        return taken(call.run(), slots)
 
 
 def each(function: Callable, batch: Any) -> Any:

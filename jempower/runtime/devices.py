@@ -25,9 +25,15 @@ def in_lockstep() -> bool:
     """Whether the members of a batch should run at once, rather than one at a time.
 
     A batched loop runs until its slowest member ends, and pushes each member out of the cache, so a
-    CPU takes one at a time. An accelerator needs many to be busy.
+    CPU takes one at a time. An accelerator needs many to be busy, though each of its blocks of
+    threads takes one.
     """
-    return platform() != "cpu"
+    return platform() != "cpu" and not xla.in_block.value
+
+
+def is_hopper() -> bool:
+    """Whether they are NVIDIA GPUs such as the H100 and the H200."""
+    return all(getattr(x, "compute_capability", None) == "9.0" for x in devices())
 
 
 def budget() -> int:

@@ -4,26 +4,19 @@ A quantity's plans are walked in one place for each: by conditionals under a tra
 by gathering the states that missed their tolerance. One concrete state is a batch of one.
 """
 
-import abc
 import collections
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array
 
 from jempower import checks
 from jempower.base import (
-    AnyArray,
-    Model,
     PyTree,
     Quantity,
     Result,
@@ -34,11 +27,11 @@ from jempower.base import (
 )
 from jempower.numerics import envelope, float64
 from jempower.numerics.programs import Facts
-from jempower.runtime import batching, devices, kernels, lanes, workers
+from jempower.runtime import batching, devices, kernels, lanes, pure, workers
+from jempower.runtime.methods import OnHost, Planned
+from jempower.runtime.pure import POLICY, Member, Shared
 
 MAX_ROUNDS = 10
-# Among a member's swept values, the name of its own distribution over sequences.
-POLICY = "own policy"
 NO_GRADIENT = (
     "this value has no gradient here: it is sampled, and a failure, a jump or a discrete outcome "
     "lies within the noise's reach. Take finite differences with one key"
@@ -50,230 +43,6 @@ PILOT = 64
 # itself. Threads take turns at it, so that its memory is needed once.
 SMALL_ENTRIES, LARGE_ENTRIES = 2**19, 2**24
 _large_kernel = threading.Lock()
-
-
-class OnHost(Quantity):
-    """A quantity that solves concrete states by the batch, on the host."""
-
-    grain: eqx.AbstractClassVar[int]  # Chunks are cut between so many states.
-
-    def traceable(self, model: Model, state: PyTree) -> Quantity:
-        """The method for a traced model, state or tolerance."""
-        raise TypeError("this quantity is computed on the host, so it cannot be traced")
-
-    @abc.abstractmethod
-    def solve_batch(
-        self, model: Model, states: PyTree, key: Any, tol: Any, weights: bool
-    ) -> Result:
-        """NumPy arrays. The distributions are needed only with `weights`."""
-
-    def solve_one(self, model: Model, state: PyTree, key: Any, tol: Any) -> Result | None:
-        """One state's result, if that holds more than a batch's."""
-        return None
-
-
-class Planned(Quantity):
-    """A quantity that picks each concrete state's plan by its prepared problem.
-
-    Its `solve` and `cold_start` are static methods, so that their kernels serve every model.
-    """
-
-    @abc.abstractmethod
-    def usual(self, problem: PyTree, tol: float) -> tuple:
-        """The plan, if any, that suits most problems of this shape."""
-
-    @abc.abstractmethod
-    def menu(self, problems: batching.Batch, tol: float, total: int) -> tuple:
-        """The plans that repay their compiling in `total` states, of which these are a sample."""
-
-    @abc.abstractmethod
-    def choose(
-        self,
-        problems: batching.Batch,
-        members: np.ndarray,
-        tol: float,
-        menu: tuple | None,
-        round_: int,
-    ) -> tuple[list[Any], np.ndarray]:
-        """Plans, and for each member the number of one, or -1. Later rounds ask for finer ones.
-
-        Without a menu, these members are the whole job.
-        """
-
-    @abc.abstractmethod
-    def entries(self, problem: PyTree, plan: Any) -> int:
-        """The numbers in the largest array of `solve`."""
-
-    def suits_quick_compiling(self, problem: PyTree, plan: Any) -> bool:
-        """Whether `solve` is as fast when it is compiled quickly."""
-        return False
-
-    def carried_over(self, problems: batching.Batch, result: Result) -> Result:
-        """A blank result with what is known before solving, which a fallback would not find."""
-        return result
-
-    def condense(self, problem: PyTree, weights: np.ndarray) -> np.ndarray:
-        """A concrete state's weights, gathered on one row for each distinct outcome."""
-        return weights
-
-
-class Shared(NamedTuple):
-    """What all states have in common, as a kernel takes it."""
-
-    quantity: Quantity
-    model: Any
-    bits: float64.Bits | None  # of the model, if its rounding is measured
-    key: AnyArray
-    tol: AnyArray
-    fallback_tol: AnyArray = None  # if it differs
-
-
-class Member(NamedTuple):
-    state: PyTree
-    swept: dict[str, AnyArray]  # its own values of the model's numbers
-    bits: float64.Bits | None = None  # of those two
-    number: AnyArray = np.uint32(0)
-
-
-def _asked(shared: Shared, one: Member) -> Quantity:
-    return shared.quantity.for_member(one.swept[POLICY]) if POLICY in one.swept else shared.quantity
-
-
-def _prepare(shared: Shared, one: Member) -> PyTree:
-    def model_at(model: Any, swept: dict[str, Array]) -> Model:
-        swept = {name: x for name, x in swept.items() if name != POLICY}
-        return model.swept(swept) if swept else model
-
-    def wide(function: Callable, *arguments: Any) -> Any:
-        def run(operand: tuple) -> Any:
-            model, bits, own, own_bits, arguments = operand
-            state, swept = own_bits.widen(own)
-            return function(model_at(bits.widen(model), swept), state, *arguments)
-
-        return float64.in_float64(run, (shared.model, shared.bits, one[:2], one.bits, arguments))
-
-    key = jax.random.fold_in(checks.as_key(shared.key), one.number)
-    model = model_at(shared.model, one.swept)
-    if shared.bits is None:
-        return _asked(shared, one).prepare(model, one.state, key)
-    return _asked(shared, one).prepare_exactly(model, one.state, key, wide)
-
-
-def _typed(result: Result) -> Result:
-    value, error = (jnp.asarray(x, checks.working_dtype()) for x in (result.value, result.error))
-    return dataclasses.replace(result, value=value, error=error, status=jnp.int8(result.status))
-
-
-def _trimmed(result: Result, quantity: Quantity) -> Result:
-    """Without the weights of padding."""
-    if result.distribution is None or (sequences := quantity.sequences) is None:
-        return result
-    return dataclasses.replace(result, distribution=result.distribution[..., : len(sequences)])
-
-
-def _prepare_member(shared: Shared, one: Member, _: None) -> tuple[PyTree, None]:
-    return _prepare(shared, one), None
-
-
-def _solve_member(shared: Shared, one: Member, warm: Any, plan: Any) -> tuple[Result, Any]:
-    result, warm = _asked(shared, one).solve(_prepare(shared, one), plan, shared.tol, warm)
-    return _typed(result), warm
-
-
-def _start_member(shared: Shared, one: Member, plan: Any) -> Any:
-    return shared.quantity.cold_start(jax.eval_shape(_prepare, shared, one), plan)
-
-
-def _solve_prepared(tol: Array, problem: PyTree, warm: Any, plan: Any, *methods: Callable) -> tuple:
-    return methods[0](problem, plan, tol, warm)
-
-
-def _start_prepared(tol: Array, problem: PyTree, plan: Any, *methods: Callable) -> Any:
-    return methods[1](problem, plan)
-
-
-def _answer(shared: Shared, one: Member, *, aim: float) -> tuple[Result, Array]:
-    """Also whether it lacks a gradient."""
-    problem = _prepare(shared, one)
-    return _walk(shared, one, problem, aim), shared.quantity.lacks_gradient(problem, shared.tol)
-
-
-def _has_gradient(quantity: Quantity) -> bool:
-    return type(quantity).with_gradient is not Quantity.with_gradient
-
-
-def _walk(
-    shared: Shared, one: Member, problem: PyTree, aim: float, most_plans: int | None = None
-) -> Result:
-    """Try each plan until one is large enough. Pure and differentiable."""
-    quantity = shared.quantity
-    plans = quantity.plans(problem, aim)[:most_plans]
-
-    def solve(plan: Any, operand: tuple) -> Result:
-        return _typed(operand[0].solve(operand[1], plan, operand[2], None)[0])
-
-    operand, result = (quantity, problem, shared.tol), None
-    deferred = jnp.asarray(quantity.defers(lax.stop_gradient(problem), shared.tol))
-    own_gradient = _has_gradient(quantity)
-    if len(plans) == 1 and not own_gradient:
-        result = solve(plans[0], operand)
-    else:
-        branch = batching.only_if if own_gradient else _differentiable_if
-        operand = lax.stop_gradient(operand) if own_gradient else operand
-        for plan in plans:
-            missed = result is None or (result.status == Status.PLAN_TOO_SMALL) & ~deferred
-            result = branch(missed, functools.partial(solve, plan), operand, result)
-    assert result is not None
-    if own_gradient:
-        result = quantity.with_gradient(problem, result, lax.stop_gradient(shared.tol), plans)
-    result = _trimmed(result, quantity)
-    if quantity.fallback is not None and most_plans is None:
-        old, other = result, quantity.fallback
-        tol = shared.tol if shared.fallback_tol is None else shared.fallback_tol
-        aim = aim if shared.fallback_tol is None else other.default_tol
-
-        def fall_back(operand: tuple) -> Result:
-            found = _answer(*operand, aim=aim)[0]
-            return dataclasses.replace(found, uncertainty=None, ceiling=None)
-
-        def known(operand: tuple, found: Result) -> Result:
-            own = _prepare(*operand)
-            return operand[0].quantity.with_gradient(
-                own, found, operand[0].tol, other.plans(own, aim)
-            )
-
-        plain = dataclasses.replace(old, uncertainty=None, ceiling=None)
-        both = Shared(other, shared.model, None, shared.key, tol), one._replace(bits=None)
-        missed = deferred | (old.status == Status.PLAN_TOO_SMALL)
-        result = _differentiable_if(
-            missed, fall_back, both, plain, known if _has_gradient(other) else None
-        )
-        result = dataclasses.replace(result, uncertainty=old.uncertainty)
-    return result
-
-
-def _differentiable_if(
-    needed: Any, function: Callable, operand: Any, old: Any, known: Callable | None = None
-) -> Result:
-    """`batching.only_if` for results, whose value can be differentiated in the operand.
-
-    `known(operand, result)` stands for the function in its gradient, to spare solving again.
-    """
-    needed, fixed = jnp.asarray(needed), lax.stop_gradient(operand)
-    new = batching.only_if(needed, function, fixed, lax.stop_gradient(old))
-
-    def gradient(floats: Any, _: Any, needed: Array, rest: Any, found: Result) -> Any:
-        def value(floats: Any, rest: Any, found: Result) -> Array:
-            whole = eqx.combine(floats, rest)
-            return (known(whole, found) if known else function(whole)).value
-
-        zeros = jax.tree.map(jnp.zeros_like, floats)
-        return batching.only_if(needed, lambda x: jax.grad(value)(*x), (floats, rest, found), zeros)
-
-    floats, rest = eqx.partition(operand, eqx.is_inexact_array)
-    new = envelope.with_gradient(new, gradient, floats, needed, rest, new)
-    value = new.value if old is None else jnp.where(needed, new.value, old.value)
-    return dataclasses.replace(new, value=value)
 
 
 def _flat(tree: PyTree) -> PyTree:
@@ -376,18 +145,18 @@ class Executor:
     def prepare(self, state: PyTree) -> tuple[Member, PyTree]:
         """Inside a kernel, the first half of `traced`."""
         one = self._members(state, {}, 0)
-        return one, _prepare(checks.in_working_precision(self._shared), one)
+        return one, pure.prepare(checks.in_working_precision(self._shared), one)
 
     def solve(self, prepared: tuple[Member, PyTree], tol: float, most_plans: int | None) -> Result:
         """The second half, to another tolerance and perhaps by only the first plans."""
         shared = checks.in_working_precision(self._shared._replace(tol=np.float64(tol)))
-        return _walk(shared, *prepared, tol, most_plans)
+        return pure.walk(shared, *prepared, tol, most_plans)
 
     def traced(self, state: PyTree) -> Result:
         """One state's result as JAX arrays. Pure and differentiable."""
         aim = self.method.default_tol if checks.is_traced(self.tol) else float(self.tol)
         one = self._members(state, {}, 0)
-        result, lacks = kernels.Call(_answer, self._shared, one, aim=aim).run()
+        result, lacks = kernels.Call(pure.answer, self._shared, one, aim=aim).run()
         if type(self.method).lacks_gradient is not Quantity.lacks_gradient:
             value = envelope.refused_if(lacks, result.value, NO_GRADIENT)
             result = dataclasses.replace(result, value=value)
@@ -421,7 +190,9 @@ class Executor:
     def plan_for(self, total: int, states_at: Callable[[np.ndarray], tuple[PyTree, dict]]) -> None:
         """Choose and compile the plans of a job. They depend on its states, and on no clock."""
         self._is_small = total <= min(self.grain, self.chunk)
-        if isinstance(self.method, Planned) and not self._is_small:
+        # On an accelerator a pilot would compile a kernel of its own, or repeat much of one chunk.
+        piloted = not self._is_small and (total > self.chunk or not devices.in_lockstep())
+        if isinstance(self.method, Planned) and piloted:
             count = min(PILOT, total, self.chunk)
             numbers = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
             problems = self._prepared(self._batch(*states_at(numbers), numbers))
@@ -495,9 +266,10 @@ class Executor:
         options: dict[str, Any] = {
             "lanes": self._lanes,
             "one_core": not getattr(self.model, "learned", False),
+            "widest": self._places is not None,
         }
         options["quickly"] = self._is_small or not getattr(self.model, "noisy", False)
-        call = batch.call(_prepare_member, self._shared, everyone, **options)[0]
+        call = batch.call(pure.prepare_member, self._shared, everyone, **options)[0]
         if (
             not call.kernel.is_compiled
             and batch.mesh is None
@@ -516,14 +288,14 @@ class Executor:
         assert isinstance(self.method, Planned)
         entries = self.method.entries(problems.arrays, plan)
         return problems.call(
-            _solve_prepared,
+            pure.solve_prepared,
             self.tol,
             members,
             plan,
             self.method.solve,
             self.method.cold_start,
             most=devices.budget() // (32 * entries) if devices.in_lockstep() else None,
-            start=_start_prepared,
+            start=pure.start_prepared,
             one_core=entries <= (SMALL_ENTRIES if self._is_small else LARGE_ENTRIES),
             quickly=self._is_small or self.method.suits_quick_compiling(problems.arrays, plan),
         )
@@ -538,7 +310,7 @@ class Executor:
         pending = np.arange(count)
         tried: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(count, bool))
         if not isinstance(method, Planned) and self._menu is None:
-            problem = kernels.Call(_prepare, self._shared, _flat(batch.arrays)).shapes()
+            problem = kernels.Call(pure.prepare, self._shared, _flat(batch.arrays)).shapes()
             self._menu = method.plans(problem, tol)
         menu: Any = self._menu
         if isinstance(method, Planned) and method.fallback is not None:
@@ -570,15 +342,15 @@ class Executor:
         if isinstance(self.method, Planned):
             call, slots = self._call_prepared(batch, members, plan)
         else:
-            options: dict[str, Any] = {"lanes": self._lanes, "start": _start_member}
+            options: dict[str, Any] = {"lanes": self._lanes, "start": pure.start_member}
             options["quickly"] = self._is_small
-            call, slots = batch.call(_solve_member, self._shared, members, plan, **options)
+            call, slots = batch.call(pure.solve_member, self._shared, members, plan, **options)
         with contextlib.nullcontext() if call.one_core else _large_kernel:
             found = call.run()
             if not weights:
                 found = dataclasses.replace(found, distribution=None, sequences=None)
-            found = jax.tree.map(lambda x: np.asarray(x)[slots], found)
-        return _trimmed(found, self.method)
+            found = batching.taken(found, slots)
+        return pure.trimmed(found, self.method)
 
 
 def put(whole: Result, members: np.ndarray, part: Result) -> Result:
@@ -586,7 +358,8 @@ def put(whole: Result, members: np.ndarray, part: Result) -> Result:
     worse = (part.status == Status.PLAN_TOO_SMALL) & (
         whole.error[members] < np.nan_to_num(part.error, nan=np.inf)
     )
-    members, part = members[~worse], jax.tree.map(lambda x: x[~worse], part)
+    if worse.any():
+        members, part = members[~worse], jax.tree.map(lambda x: x[~worse], part)
     fields = dict(vars(whole))
     for name, new in vars(part).items():
         if new is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jempower.runtime.batching import BLOCK
+from jempower.numerics.vmaps import BLOCK
 from jempower.runtime.devices import cores, devices, in_lockstep, thread_count
 
 QUIET_SECONDS = 2.0
