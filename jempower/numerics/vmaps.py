@@ -72,9 +72,11 @@ def where_wanted(
     old: Any,
 ) -> Any:
     """`function` on the wanted members, `lanes` at a time, and `old` for the others."""
-    order = jnp.nonzero(wanted, size=len(wanted), fill_value=wanted.argmax())[0]
+    # In 32 bits, since a program may be lowered after the `jax.enable_x64` that it was traced in.
+    everyone, ranks = jnp.arange(len(wanted), dtype="i"), jnp.cumsum(wanted, dtype="i") - 1
+    order = jnp.full_like(everyone, lax.argmax(wanted, 0, jnp.int32))
+    order = order.at[jnp.where(wanted, ranks, len(wanted))].set(everyone, mode="drop")
     new = in_turns(lambda x, _: (function(x), None), operands, axes, order, wanted.sum(), lanes)
-    ranks = jnp.cumsum(wanted) - 1
     return jax.tree.map(
         lambda x, y: jnp.where(wanted.reshape(-1, *[1] * (x.ndim - 1)), x[ranks], y), new, old
     )
