@@ -7,7 +7,6 @@ run over as many points as each state has, so one kernel serves lattices of ever
 """
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +18,12 @@ from jax.experimental.mosaic.gpu import TiledLayout
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jempower.channels.lattice import Lattice, normalised
+from jempower.channels.lattice import STRETCH, Lattice, normalised, stretches
 from jempower.channels.mixture import Mixture, overlap_at
 from jempower.channels.plans import BLOCK_ROWS as THREADS
-from jempower.channels.plans import STRETCH
 from jempower.channels.search import Attempt, Overlap, Search, evened
 from jempower.channels.solver import Bounds
+from jempower.channels.tiled import Tiled
 from jempower.numerics import xla
 from jempower.numerics.arithmetic import safe_log
 
@@ -75,10 +74,6 @@ def _span(number: Any, length: int = STRETCH) -> Any:
     return pl.ds(number * length, length)
 
 
-def _pieces(count: Any, length: int = STRETCH) -> Array:
-    return lax.div(jnp.int32(count) + (length - 1), jnp.int32(length))
-
-
 class Memory(NamedTuple):
     """A block's shared memory."""
 
@@ -110,7 +105,7 @@ class Separable(NamedTuple):
         return lax.fori_loop(0, self.rows // STRETCH, add, nothing)
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        memory, stretches = self.memory, _pieces(self.shape[0])
+        memory, across = self.memory, stretches(self.shape[0])
 
         def over_band(band: Array, total: Array) -> Array:
             second = _load(memory.second.at[:, _span(band)], ROWS) * _down(self.scales)
@@ -125,11 +120,11 @@ class Separable(NamedTuple):
                     return total + (expected * first).sum(1)
 
                 memory.logs[...] = safe_log(self._mixture(tile))
-                return lax.fori_loop(0, jnp.minimum(stretches - 2 * tile, 2), over_half, total)
+                return lax.fori_loop(0, jnp.minimum(across - 2 * tile, 2), over_half, total)
 
-            return lax.fori_loop(0, _pieces(stretches, 2), over_tile, total)
+            return lax.fori_loop(0, stretches(across, 2), over_tile, total)
 
-        return -self.entropies - lax.fori_loop(0, _pieces(self.shape[1]), over_band, 0 * weights)
+        return -self.entropies - lax.fori_loop(0, stretches(self.shape[1]), over_band, 0 * weights)
 
 
 class InBlock(NamedTuple):
@@ -157,7 +152,7 @@ class InBlock(NamedTuple):
             return sums[0] + density.sum(1), sums[1] + (density * log).sum(1)
 
         sums = [
-            lax.fori_loop(0, _pieces(n), functools.partial(fill, k), (0 * mixture.active,) * 2)
+            lax.fori_loop(0, stretches(n), functools.partial(fill, k), (0 * mixture.active,) * 2)
             for k, n in enumerate(lattice.shape)
         ]
         return Separable(self.memory, self.rows, lattice.shape, *normalised(sums))
@@ -185,60 +180,47 @@ def _overlap(mixture: Mixture, means: Any, active: Any, memory: Memory, rows: in
 
 
 def _kernel(*refs: Any, rows: int, angles: tuple[bool, ...], images: int) -> None:
-    (means, active, given, lattices, weights, found), memory = refs[:6], Memory(*refs[6:])
-    room, tol, *turns = (given[k] for k in range(4))
+    (means, active, numbers, weights, found), memory = refs[:5], Memory(*refs[5:])
+    pairs: Any = [(numbers[k, 0], numbers[k, 1]) for k in range(numbers.shape[0])]
+    shape, steps, turns, errors, (room, tol) = pairs
     periods = tuple(x if is_angle else None for x, is_angle in zip(turns, angles, strict=True))
     own: Any = tuple(_load(means.at[k], OWN) for k in range(2))
     mixture = Mixture(own, None, periods, _load(active, OWN), 0 * room, images)
-    overlap = _overlap(mixture, means, active, memory, rows)
-
-    def on_lattice(carry: tuple) -> tuple:
-        numbers: Any = tuple(lattices[carry[0], k] for k in range(6))
-        lattice = Lattice(mixture, numbers[:2], numbers[2:4], *numbers[4:])
-        search = Search(InBlock(lattice, memory, rows), overlap, room, tol)  # type: ignore[arg-type]
-        first = search.guessed(evened(mixture.active, overlap))
-        last = search.attempts(search.integrator.channel, first)
-        weights[...], found[0], found[1], found[2] = last.weights, *last[3:]
-        bounds = Bounds(last.lower, last.upper, last.weights)
-        return carry[0] + 1, (bounds.gap + bounds.rounding + last.error > room) & (tol < jnp.inf)
-
-    lax.while_loop(lambda x: (x[0] < lattices.shape[0]) & x[1], on_lattice, (0, True))
+    integrator: Any = InBlock(Lattice(mixture, shape, steps, *errors), memory, rows)
+    search = Search(integrator, _overlap(mixture, means, active, memory, rows), room, tol)
+    first = search.guessed(evened(mixture.active, search.overlap))
+    last = search.attempts(integrator.channel, first)
+    weights[...], found[0], found[1], found[2] = last.weights, last.lower, last.upper, last.error
 
 
-def run(lattices: Sequence[Lattice], room: Array, tol: Array) -> Attempt:
-    """The search on one lattice after another, until its error is within `room`.
+def run(search: Search, most: tuple[int, ...]) -> Attempt:
+    """The last attempt, on a lattice of at most this shape.
 
-    Only the last needs a static shape. A line gets a second axis, on which all outcomes agree.
+    A line gets a second axis of one point, on which all outcomes agree.
     """
-    mixture, shape = lattices[-1].mixture, (*lattices[-1].shape, 1)
+    lattice = search.integrator.lattice if isinstance(search.integrator, Tiled) else search[0]
+    assert isinstance(lattice, Lattice)
+    mixture, most = lattice.mixture, (*most, 1)
     lacking, spare = (0, 2 - mixture.dims), (0, THREADS - mixture.rows)
-
-    def numbers(lattice: Lattice) -> Array:
-        axes = jnp.array(lattice.shape, jnp.float32), lattice.steps
-        errors = lattice.blind_error, lattice.likely_error
-        return jnp.hstack([*(jnp.pad(x, lacking, constant_values=1) for x in axes), *errors])
-
-    rows, height = (n + -n % STRETCH for n in (mixture.rows, shape[1]))
-    width = shape[0] + -shape[0] % TILE[1]
-    memory = [(THREADS, n + SKEW) for n in (max(width, rows), height, STRETCH)]
+    axes = jnp.array([lattice.shape, lattice.steps, mixture.turns], jnp.float32)
+    scalars = [lattice.blind_error, lattice.likely_error], [search.room, search.tol]
+    rows, height = (n + -n % STRETCH for n in (mixture.rows, most[1]))
+    width = max(most[0] + -most[0] % TILE[1], rows)
+    memory = *((THREADS, n + SKEW) for n in (width, height, STRETCH)), TILE, (THREADS,)
     angles = tuple(x is not None for x in (*mixture.periods, None)[:2])
 
-    def search(*refs: Any) -> None:
+    def search_in_block(*refs: Any) -> None:
         with xla.in_block(True):
             _kernel(*refs, rows=rows, angles=angles, images=mixture.images)
 
     weights, found = plgpu.kernel(
-        search,
+        search_in_block,
         out_type=[jax.ShapeDtypeStruct((n,), jnp.float32) for n in (THREADS, 3)],
-        scratch_types=[plgpu.SMEM(x, jnp.float32) for x in (*memory, TILE, (THREADS,))],
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            approx_math=bool(os.environ.get("APPROX")),
-        ),
+        scratch_types=[plgpu.SMEM(shape, jnp.float32) for shape in memory],
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(
         jnp.pad(mixture.means, [lacking, spare]),
         jnp.pad(mixture.active.astype(jnp.float32), spare),
-        jnp.hstack([room, tol, jnp.pad(mixture.turns, lacking)]),
-        jnp.stack([*map(numbers, lattices)]),
+        jnp.vstack([jnp.pad(axes, [(0, 0), lacking], constant_values=1), jnp.array(scalars)]),
     )
-    return Attempt(0 * room, weights[: mixture.rows], None, *found)
+    return Attempt(0 * search.room, weights[: mixture.rows], None, *found)

@@ -54,7 +54,7 @@ class Table(NamedTuple):
         """The divergences less a constant for each row, faster and with more rounding."""
         return -dot(self.rows, safe_log(dot(weights, self.rows) / self.mean_row))
 
-    def relief(self, weights: Array, added: Array) -> Float[Array, " action"]:
+    def relief(self, weights: Array, guess: Array, added: Array) -> Float[Array, " action"]:
         return -jax.jvp(self.guess, (weights,), (added,))[1]
 
 

@@ -8,6 +8,7 @@ error: the mean of the two is the value, and their difference measures the error
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jempower.base import AnyArray
 from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds, Channel
+from jempower.checks import is_traced
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import at_least, column_sums, dot, stored
 from jempower.runtime import devices
@@ -28,6 +30,13 @@ COARSEST = 2.0
 # Ending an axis r deviations out loses at most this times exp(-r^2 / 2), as measured on rows of
 # evenly spaced Gaussians.
 TAIL_ERROR, TAILS = 0.07, 4.0
+# The points of an axis that are taken at once, where their number is not known at compile time.
+STRETCH = 16
+
+
+def stretches(points: AnyArray, length: int = STRETCH) -> Array:
+    """As many as hold these points."""
+    return lax.div(jnp.int32(points) + (length - 1), jnp.int32(length))
 
 
 def spacing(tol: AnyArray, xp: Any = np) -> AnyArray:
@@ -44,6 +53,11 @@ def alias_error(step: Array) -> Array:
     return jnp.maximum(12 * jnp.exp(-9.4 * u), 0.5 * jnp.exp(-7.4 * u))
 
 
+def expected_log(left: Array, right: Array, columns: Array, rows: Array) -> Array:
+    """For each action, the mean of log(left @ right) under its densities along the two axes."""
+    return column_sums(dot(safe_log(dot(left, right)), columns) * rows)
+
+
 class Separable(NamedTuple):
     """A channel whose row a is the outer product of `first[:, a]` and `rest[:, a]`."""
 
@@ -53,9 +67,8 @@ class Separable(NamedTuple):
     entropies: Float[Array, " action"]
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        log_mixture = safe_log(dot(self.rest * weights, self.first_transposed))
-        expected = dot(log_mixture, self.first) * self.rest
-        return -self.entropies - column_sums(expected)
+        factors = self.rest * weights, self.first_transposed
+        return -self.entropies - expected_log(*factors, self.first, self.rest)
 
 
 class Dense(NamedTuple):
@@ -70,7 +83,7 @@ class Dense(NamedTuple):
         return -self.entropies - self.scales * dot(self.densities, log_mixture)
 
 
-def normalised(sums: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+def normalised(sums: Sequence[Sequence[Array]]) -> tuple[Array, Array]:
     """Each row's scale to a sum of 1, and its entropy, from each axis's sums of f and f ln f."""
     totals = [jnp.maximum(total, 1e-9) for total, _ in sums]
     entropies = [jnp.log(total) - x / total for total, (_, x) in zip(totals, sums, strict=True)]
@@ -124,7 +137,7 @@ class Lattice(NamedTuple):
         shares = np.repeat([[0, 1, 0.5], [0.07, 0, 0]], [dims, dims, len(waves) - 2 * dims], axis=1)
         blind, likely = (shares * errors).sum(1)
         lattice = cls(mixture, shape, steps, cover.error + mixture.image_error() + blind, likely)
-        if mixture.images or not mixture.shared or devices.in_lockstep():
+        if mixture.images or not mixture.shared or devices.in_lockstep() or is_traced(shape):
             return lattice
         roots = [
             jnp.exp(-0.25 * lattice._offsets(k, n + 1, False) ** 2) for k, n in enumerate(shape)

@@ -219,15 +219,17 @@ def _gradient(live: tuple, weights: Array, problem: Problem, tol: Array, ladder:
     )
     slopes, pending = None, jnp.array(True)
     for plan in ladder:
-        fine = jnp.array(True)
+        fine, is_last = jnp.array(True), plan == ladder[-1]
         if plan.common:
-            if plan != ladder[-1]:
+            if not is_last:
                 continue
             plan = dataclasses.replace(plan, common=8 * plan.common)
+        if isinstance(plan, plans.AtMost):  # A loop of unknown length has no gradient.
+            plan = plan.fixed(usual=not is_last)
         if plan.lattice:
             # The added points also reach further into the tails.
             finer = tuple(8 * math.ceil((1.25 * n + 12) / 8) for n in plan.lattice)
-            fine = (lengths <= GRADIENT_SPACING * jnp.array(finer)).all() | (plan == ladder[-1])
+            fine = (lengths <= GRADIENT_SPACING * jnp.array(finer)).all() | is_last
             plan = dataclasses.replace(plan, lattice=finer)
         kernel = functools.partial(problems.slopes, plan)
         slopes = batching.only_if(slopes is None or pending & fine, kernel, operand, slopes)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from jempower import checks
 from jempower.channels import common, lattice
@@ -30,9 +29,9 @@ LONG_AXIS_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, *(2 ** np.arange(8, 26
 SHORT_AXIS_SIZES = 2 ** np.arange(3, 26)
 NEIGHBOUR_SIZES = np.array([8, 32, 64, 256])
 ROW_SIZES = np.array([8, 32] + [m * 2**e for e in range(5, 24) for m in (2, 3)])
-# What a block of a GPU's threads has room for, alone and beside another, and the points of an axis
-# that it takes at once.
-BLOCK_ROWS, BLOCK_LATTICE, HALF_BLOCK_LATTICE, STRETCH = 128, (320, 64), (128, 32), 16
+# What a block of a GPU's threads has room for, alone and beside another; and what a CPU is given.
+BLOCK_ROWS, BLOCK_LATTICE, HALF_BLOCK_LATTICE = 128, (320, 64), (128, 32)
+MOST_USUAL_ROWS, TILED_LATTICE = 256, (160, 48)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,11 +85,18 @@ class Plan:
 
 
 class AtMost(Plan):
-    """A lattice of which each state takes only the points that it needs, as a GPU's block can."""
+    """A lattice of which each state takes only the points that it needs."""
 
-    def needed(self, lengths: Array, tol: Array) -> tuple:
-        stretches = jnp.ceil(lengths / lattice.spacing(tol, jnp) / STRETCH)
-        return tuple(jnp.minimum(STRETCH * stretches, np.array(self.lattice)))
+    def needed(self, lengths: Any, tol: Any, xp: Any = jnp) -> Any:
+        """The points on each axis, in whole stretches."""
+        stretches = xp.ceil(lengths / (lattice.spacing(tol, xp) * lattice.STRETCH))
+        return xp.minimum(lattice.STRETCH * stretches, np.array(self.lattice))
+
+    def fixed(self, usual: bool) -> Plan:
+        """A plain lattice: the usual one, or the whole of this."""
+        if usual and self.rows is not None:
+            return _lattice_for(USUAL_LENGTHS[: len(self.lattice)], default_tol(2), self.rows)
+        return Plan(lattice=self.lattice, rows=self.rows)
 
 
 def fits_a_block(plan: Plan, mixture: Mixture) -> bool:
@@ -228,8 +234,12 @@ class Needs(NamedTuple):
         else:
             serves &= plan.points >= _points(bucket(self.distinct, ROW_SIZES), self.like, self.aim)
             serves &= self.crowds <= (plan.neighbours or self.crowds)
-        sizes = plan.points, plan.neighbours, plan.common, math.prod(plan.lattice or [0])
-        speed = BLOCK_SPEED if isinstance(plan, AtMost) else 1
+        cells, speed = math.prod(plan.lattice or [0]), 1
+        if isinstance(plan, AtMost) and devices.in_lockstep():
+            speed = BLOCK_SPEED
+        elif isinstance(plan, AtMost):
+            cells = plan.needed(self.lengths, self.aim, np).prod(1)
+        sizes = plan.points, plan.neighbours, plan.common, cells
         return np.where(serves, _microseconds(self.like, plan.rows, *sizes) / speed, np.inf)
 
     def cheapest(self) -> np.ndarray:
@@ -266,9 +276,9 @@ class Needs(NamedTuple):
         """The row's plan with its sizes rounded far up, if that is still cheap."""
         if (plan := from_row(row)) is None:
             return None
-        for block in _in_blocks(self.like) if plan.lattice else ():
-            if all(map(operator.le, plan.lattice, block.lattice)):
-                return block
+        for elastic in _elastic(self.like, self.aim) if plan.lattice else ():
+            if all(map(operator.le, plan.lattice, elastic.lattice)):
+                return elastic
         least = [32, 8, 8, 8][: len(plan.lattice)] if self.like.dims > 2 else [128, 32]
         shape = [
             max(2 ** (n - 1).bit_length(), m) for n, m in zip(plan.lattice, least, strict=False)
@@ -293,14 +303,19 @@ def from_row(row: np.ndarray) -> Plan | None:
 
 def usual(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """A small plan that suits most outcomes, if there is one."""
-    if mixture.rows > 256 or tol < default_tol(mixture.dims) / 10:
+    if mixture.rows > MOST_USUAL_ROWS or tol < default_tol(mixture.dims) / 10:
         return ()
-    return _in_blocks(mixture)[:1] or _usual(mixture.rows, mixture.dims, mixture.shared, tol)
+    return _elastic(mixture, tol)[:1] or _usual(mixture.rows, mixture.dims, mixture.shared, tol)
 
 
-def _in_blocks(mixture: Mixture) -> tuple[Plan, ...]:
-    """The plans that serve every state that a block has room for, if it can take any."""
-    shapes = (HALF_BLOCK_LATTICE, BLOCK_LATTICE) * (mixture.dims <= 2 and mixture.shared)
+def _elastic(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
+    """The `AtMost` plans that this device runs well, smallest first."""
+    if mixture.dims > 2 or not mixture.shared:
+        return ()
+    if not devices.in_lockstep():
+        suits = mixture.dims == 2 and mixture.rows <= MOST_USUAL_ROWS and tol < ROUGH_TOL
+        return (AtMost(lattice=TILED_LATTICE, rows=mixture.rows),) * suits
+    shapes = HALF_BLOCK_LATTICE, BLOCK_LATTICE
     found = (AtMost(lattice=shape[: mixture.dims], rows=mixture.rows) for shape in shapes)
     return tuple(plan for plan in found if fits_a_block(plan, mixture))
 
@@ -323,7 +338,7 @@ def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     ]
     if dims <= 2 and mixture.shared:
         ladder.append(_lattice_for(USUAL_LENGTHS[:dims], tol, rows))  # The first may be rougher.
-        ladder = [*_in_blocks(mixture)[:1]] or ladder
+        ladder = [*_elastic(mixture, tol)[:1]] or ladder
         ladder.append(_lattice_for((460, 150)[:dims], tol, rows))
     for aim in aims:
         if points := int(_points(rows, mixture, aim)):

@@ -18,6 +18,7 @@ from jempower.channels.plans import Plan
 from jempower.channels.pooled import Pool
 from jempower.channels.search import Attempt, Integrator, Overlap, Search, WarmStart, evened
 from jempower.channels.solver import Bounds
+from jempower.channels.tiled import Tiled
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import dot, stored
 
@@ -102,7 +103,11 @@ def _take_weights(weights: Array, index: Array | None) -> Array:
 
 
 def integrator_of(
-    mixture: Mixture, cover: Cover, plan: Plan, policy: Array | None = None
+    mixture: Mixture,
+    cover: Cover,
+    plan: Plan,
+    policy: Array | None = None,
+    tol: Array | None = None,
 ) -> tuple[Integrator, Array, Overlap | None]:
     """The plan's integrator, weights to start from, and the overlaps if they are worth having."""
     overlap = None
@@ -115,19 +120,18 @@ def integrator_of(
         shares = start if policy is None else start + policy
         near = Neighbours.of(mixture, plan.neighbours) if plan.neighbours else None
         return Pool(mixture, plan.points, shares, near), start, overlap
+    if isinstance(plan, plans.AtMost):
+        needed = Lattice.over(mixture, cover, tuple(plan.needed(cover.lengths, tol)))
+        return Tiled(needed, plan.lattice), start, overlap
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 
-def _in_a_block(search: Search, even: Array, cover: Cover, plan: Plan) -> Attempt:
+def _in_a_block(search: Search, even: Array, plan: Plan) -> Attempt:
     from jempower.channels import block  # Late, since Pallas is slow to import.
 
-    lattices: list[Any] = [search.integrator]
-    if isinstance(plan, plans.AtMost):
-        shape = plan.needed(cover.lengths, search.tol)
-        lattices.insert(0, Lattice.over(lattices[0].mixture, cover, shape))
     # The caller's own jit may be for another device than the default one.
     return lax.platform_dependent(
-        cuda=lambda: block.run(lattices, search.room, search.tol),
+        cuda=lambda: block.run(search, plan.lattice),
         default=lambda: search.attempts(search.integrator.channel, search.first(even, None)),
     )
 
@@ -145,7 +149,7 @@ def solve(
         policy = _take_weights(problem.policy, index)
         policy = jnp.where(policy.any(), policy / policy.sum(), mixture.active)
     cover = Cover.of(problem.halves, problem.turns, tol)
-    integrator, even, overlap = integrator_of(mixture, cover, plan, policy)
+    integrator, even, overlap = integrator_of(mixture, cover, plan, policy, tol)
     room = tol - SENSITIVITY * mixture.roundoff - _bias(problem)
     hopeless = (problem.distinct > mixture.rows) | integrator.too_coarse
     if policy is not None:
@@ -156,7 +160,7 @@ def solve(
     else:
         search = Search(integrator, overlap, room, jnp.where(hopeless, jnp.inf, tol))
         if plans.fits_a_block(plan, mixture):
-            last = _in_a_block(search, even, cover, plan)
+            last = _in_a_block(search, even, plan)
         else:
             last, warm = search.run(even, warm)
         bounds, integration = Bounds(last.lower, last.upper, last.weights), last.error

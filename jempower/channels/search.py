@@ -15,7 +15,7 @@ from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.linalg import UNROLLED_DIMS
-from jempower.numerics.xla import at_least, dot
+from jempower.numerics.xla import dot
 from jempower.runtime import batching, devices
 
 # The least share of tol that the solver's gap is given.
@@ -67,8 +67,8 @@ class Overlap(NamedTuple):
     def guess(self, weights: Array) -> Array:
         return -safe_log(self.times(weights))
 
-    def relief(self, weights: Array, added: Array) -> Array:
-        return self.times(added) / at_least(self.times(weights), 1e-30)
+    def relief(self, weights: Array, guess: Array, added: Array) -> Array:
+        return self.times(added) * jnp.exp(guess)
 
     def times(self, weights: Array) -> Array:
         if callable(self.source):

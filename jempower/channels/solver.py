@@ -48,8 +48,8 @@ class Surrogate(Protocol):
         """It changes about as the divergences do, and by -log(c) if the weights are scaled by c."""
         ...
 
-    def relief(self, weights: Array, added: Array) -> Float[Array, " action"]:
-        """How far the guess falls, to first order, as these weights are added."""
+    def relief(self, weights: Array, guess: Array, added: Array) -> Float[Array, " action"]:
+        """How far the guess at these weights falls, to first order, as those are added."""
         ...
 
 
@@ -85,6 +85,7 @@ class _Search(NamedTuple):
     weights: Float[Array, " action"]
     velocity: Float[Array, " action"]  # of the log weights
     ascent: Float[Array, " action"]  # divergences less their mean: the gradient in the weights
+    guess: Float[Array, " action"]  # what steers the updates, at these weights
     age: Float[Array, ""]  # updates since the momentum was last restarted
     trusted: Int[Array, ""]  # the most updates in an iteration
     steps: Int[Array, ""]  # updates in the next iteration
@@ -145,7 +146,9 @@ def blahut_arimoto(
             return channel.divergences(jnp.where(active, weights, 0))
         return surrogate.guess(weights)
 
-    def upper_bound(weights: Array, ascent: Array, information: Array) -> tuple[Array, Array]:
+    def upper_bound(
+        weights: Array, guess: Array, ascent: Array, information: Array
+    ) -> tuple[Array, Array]:
         """An upper bound, and a guess at how far above the information the best one would be.
 
         max(d) is set by the one worst action. Topping up the few that exceed the information
@@ -157,7 +160,7 @@ def blahut_arimoto(
         # Adding weight to one action also lowers the divergences of those that overlap it. So the
         # weight that a group needs is split among its actions, by their squared excesses.
         excess = at_least(ascent, 0)
-        relief = surrogate.relief(weights, excess**2)
+        relief = surrogate.relief(weights, guess, excess**2)
         added = TOP_UP * excess * (excess**2 / at_least(relief, 1e-30))
         cost = tree_sum(added)
 
@@ -190,7 +193,7 @@ def blahut_arimoto(
         position = update(search.ascent, search.weights, search.velocity, search.age)
         if not accelerate:
             return position[:2]
-        offset, end = search.ascent - steer(search.weights), search.age + search.steps
+        offset, end = search.ascent - search.guess, search.age + search.steps
         # The weights are not normalised in between: their sum corrects itself like any other mode.
         if rounds:  # With no masks, which would move as much memory as the rest.
             return lax.fori_loop(
@@ -211,9 +214,12 @@ def blahut_arimoto(
         information = tree_sum(weights * divergences)
         ascent = jnp.where(active, divergences - information, 0)
 
+        guess = divergences if surrogate is None or not accelerate else surrogate.guess(weights)
         old, worst = search.best, greatest(ascent)
         upper, hoped = (
-            upper_bound(weights, ascent, information) if closing else (information + worst, worst)
+            upper_bound(weights, guess, ascent, information)
+            if closing
+            else (information + worst, worst)
         )
         better = (information >= old.lower) | (not accelerate)
         best = Bounds(
@@ -240,6 +246,7 @@ def blahut_arimoto(
             weights=weights,
             velocity=jnp.where(uphill, velocity, 0),
             ascent=ascent,
+            guess=guess,
             age=age,
             trusted=trusted,
             steps=MOST_UPDATES + 0 * steps
@@ -273,6 +280,7 @@ def blahut_arimoto(
         weights=start / total,
         velocity=zeros,
         ascent=ascent,
+        guess=zeros if forecast is None else steer(start / total),
         age=zero,
         trusted=none + MOST_UPDATES,
         steps=steps,

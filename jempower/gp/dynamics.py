@@ -93,9 +93,8 @@ class Dynamics:
 
     @functools.cache  # noqa: B019  There are few kinds of state.
     def _kernel(self, name: str, lanes: int) -> Callable:
-        return float64.rowwise(
-            getattr(self, name), lanes, self._is_wide if name == "_wide" else None
-        )
+        wanted = self._is_wide if name == "_wide" else None
+        return float64.rowwise(getattr(self, name), lanes, wanted)
 
     def _at_point(self, posterior: Posterior, row: Array) -> tuple[Array, Array]:
         state, action = jnp.split(row, [len(self.periods)])
