@@ -27,11 +27,11 @@ import numpy as np
 from common import machine, timed
 
 import jempower as jem
-from jempower.channels import monte_carlo
+from jempower.channels import discrete, monte_carlo, solver
 from jempower.runtime import batching, devices, kernels
-from jempower.runtime.executor import Executor
 
 PENDULUM, SAMPLE = jem.systems.pendulum(), 512
+SIDE = 32 if COUNTS else 100  # Counting solves the map on the CPU.
 
 
 def network(width):
@@ -58,8 +58,8 @@ CASES = {
     "pendulum": lambda: (PENDULUM, 100, 3),
     "pendulum-million": lambda: (PENDULUM, 1000, 3),
     "pendulum-three": lambda: (PENDULUM, np.eye(3, 2), 3),
-    "acrobot": lambda: (jem.systems.acrobot(), 32, 5),
-    "learned": lambda: (learned(), 32, 3),
+    "acrobot": lambda: (jem.systems.acrobot(), SIDE, 5),
+    "learned": lambda: (learned(), SIDE, 3),
     "noisy": lambda: (PENDULUM.replace(process_std=[0, 0.05]), 32, 3),
     "taxi": lambda: (jem.systems.taxi(), None, 3),
 }
@@ -198,39 +198,60 @@ def warm(function, repeats=3):
     return statistics.median(timed(function)[1] for _ in range(repeats))
 
 
-def baseline_rate(states):
-    """The published algorithm on the pendulum, credited with scaling perfectly over all devices."""
-    method = Executor(jem.quantities.OpenLoop(3), PENDULUM, states[0]).method
+def baseline_rate(model, states, horizon):
+    """The published algorithm, credited with scaling perfectly over all devices."""
+    table = jnp.asarray(model.to_dense(), float) if model.tabular else None
 
-    def one(state):
-        return monte_carlo.solve(method.outcomes(PENDULUM, state)[0], jax.random.key(0), 1.0).value
+    def one(table, state):
+        if table is None:
+            outcomes = maps.outcomes(model, state, horizon)
+            return monte_carlo.solve(outcomes, jax.random.key(0), 1.0).value
+        rows = table[state]
+        for _ in range(horizon - 1):
+            rows = jnp.tensordot(rows, table, 1, precision="highest").reshape(-1, len(table))
+        channel, start = discrete.Table.of(rows), jnp.ones(len(rows))
+        return solver.blahut_arimoto(channel, start, gap=1e-7, accelerate=False).lower
 
-    def in_groups(size):
-        return functools.partial(jax.jit(lambda xs: jax.lax.map(one, xs, batch_size=size)), states)
+    @functools.partial(jax.jit, static_argnums=0)
+    def in_groups(size, table, states):
+        return jax.lax.map(functools.partial(one, table), states, batch_size=size)
 
-    forms = [functools.partial(maps.baseline, PENDULUM, states, 3)]
-    forms += [in_groups(size) for size in (8, 32, 128) if devices.in_lockstep()]
-    return len(states) / min(warm(form, 2) for form in forms) * jax.device_count()
+    sizes = (len(states) // 4, len(states)) if devices.in_lockstep() else (None,)
+    seconds = min(warm(functools.partial(in_groups, size, table, states), 2) for size in sizes)
+    return len(states) / seconds * jax.device_count()
 
 
 def times(name):
     model, points, horizon = CASES[name]()
     result, cold = timed(run := mapper(model, points, horizon))
-    rate = result.value.size / warm(run)
+    rate = (total := result.value.size) / warm(run, 5)
     print(f"{name}: first call {cold:.1f} s, then {rate:,.0f} states a second; {result.tally()}")
-    if model is PENDULUM and result.value.size > 128:
-        chosen = np.random.default_rng(0).choice(result.value.size, 128, replace=False)
-        states = result.grid.states(model.names, chosen)
+    if total < 128:
+        return
+    chosen = np.random.default_rng(0).choice(total, total if model.tabular else 128, replace=False)
+    states = chosen if model.tabular else result.grid.states(result.grid.state_names(model), chosen)
+    slow = baseline_rate(model, states, horizon)
+    print(f"  {rate / slow:,.1f} times the baseline, at {slow:,.0f} states a second")
+    if model is PENDULUM:
         with jax.default_device(jax.devices("cpu")[0]):
             errors = abs(result.value.ravel()[chosen] - maps.exact(model, states, 3))
-        print(
-            f"  {rate / baseline_rate(states):.0f} times the baseline; against float64, "
-            f"{np.sum(errors <= result.error.ravel()[chosen])} of 128 lie within .error"
-        )
+        within = np.sum(errors <= result.error.ravel()[chosen])
+        print(f"  against float64: at worst {errors.max():.5f}, and {within} of 128 within .error")
+
+
+def reward(count=2**14):
+    """An intrinsic reward, under the user's own jit."""
+    states = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, (count, 2)) * [np.pi, 10])
+    run = functools.partial(jax.jit(jax.vmap(lambda x: jem.empowerment(PENDULUM, x).value)), states)
+    cold = timed(run)[1]
+    print(f"reward: first call {cold:.1f} s, then {count / warm(run, 5):,.0f} states a second")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jem.AccuracyWarning)
     print("Counts for an H100, not times" if COUNTS else f"{jax.device_count()} x {machine()}")
-    for name in [x for x in sys.argv[1:] if x != "--counts"] or CASES | (LARGE if COUNTS else {}):
-        (counts if COUNTS else times)(name)
+    for name in [x for x in sys.argv[1:] if x != "--counts"] or [
+        *CASES,
+        *(LARGE if COUNTS else ["reward"]),
+    ]:
+        reward() if name == "reward" else (counts if COUNTS else times)(name)

@@ -21,6 +21,7 @@ WALK = jem.Simulator(lambda x, u: x + u * (1 + x**2), [-1.0, 0.2, 1.0], sensor_s
 def widths(monkeypatch):
     """As on a GPU. It lists the members and the lanes of each call."""
     monkeypatch.setattr(devices, "platform", lambda: "cpu" if jax.default_device.value else "gpu")
+    monkeypatch.setattr(devices, "is_hopper", lambda: False)
     seen, run = [], lanes.Fitted.run
 
     def recorded(self):
@@ -161,3 +162,46 @@ def test_srun_alone_and_by_hand(join):
 def test_the_coordinator_listens_where_others_can_reach_it(join, host, resolves, only_there):
     options = join("ab", 0, {}, f"{host}:1234", 2, 0, resolves=resolves)[0]
     assert ("coordinator_bind_address" in options) == only_there
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """The kernel for Hopper GPUs: on one, or else in Pallas's interpreter."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    from jempower.channels import block
+
+    monkeypatch.setattr(block, "FEWEST_BLOCKS", 2)
+    if devices.is_hopper():
+        yield
+        return
+    choose = jax.lax.platform_dependent
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
+    monkeypatch.setattr(devices, "is_hopper", lambda: True)
+    monkeypatch.setattr(
+        jax.lax,
+        "platform_dependent",
+        lambda *xs, cuda=None, **more: cuda(*xs) if cuda else choose(*xs, **more),
+    )
+    with mosaic_gpu.force_gpu_interpret_mode():
+        yield
+
+
+def test_a_block_takes_states_in_turn(in_blocks):
+    """They have one to three stretches, an angle that closes, warm starts, and a failure."""
+    model = jem.Simulator(
+        lambda x, u: x + jax.numpy.array([u + x[1], u**2 * x[1] / 2]),
+        [-1.0, 0.3, 1.1],
+        sensor_std=[0.3, 0.1],
+        periods=(2 * math.pi, None),
+    )
+    states = np.array([[0, 0.5], [0, 0.51], [0, 1e30], [1, 0.01], [2, 1.5]])
+    with pytest.warns(jem.AccuracyWarning, match="1 of 5 states have no value"):
+        found = jem.empowerment_map(model, states, 3)
+    for k in 0, 1, 3, 4:
+        assert abs(found.value[k] - exact(model, states[k], 3)) <= found.error[k] <= 1e-3
+
+
+def test_a_block_takes_a_line_of_any_length(in_blocks):
+    found = jem.empowerment(WALK, [0.3], 2, plan=jem.Plan(lattice=(21,)))
+    assert abs(found.value - exact(WALK, [0.3], 2)) <= found.error <= 1e-3

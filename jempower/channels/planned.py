@@ -29,7 +29,7 @@ from jempower.runtime.methods import Planned
 # microseconds, since jobs tend to be repeated or enlarged.
 COMPILING = 8e4
 # An accelerator's plans compile longer and run sooner, by about this much in all.
-LOCKSTEP_GAIN = 500
+LOCKSTEP_GAIN = 2000
 # A job's plans are chosen by at most so many of its states.
 SAMPLE = 512
 # Each round after a miss aims this many times lower.
@@ -76,6 +76,16 @@ def _with_crowds(
     return needs
 
 
+def _time(costs: np.ndarray, total: int) -> float:
+    """What a job's states cost beside `COMPILING`, from the costs of some."""
+    return total * costs.mean() / (LOCKSTEP_GAIN if devices.in_lockstep() else 1)
+
+
+def _suffices(needs: Needs, usual: tuple[Plan, ...], total: int) -> bool:
+    """Whether the usual plan serves all so soon that no other could repay its compiling."""
+    return bool(usual) and _time(needs.costs(usual[0]), total) < COMPILING / 2
+
+
 class GaussianChannel(Planned):
     """A quantity whose `prepare` gives a `Problem`."""
 
@@ -110,9 +120,10 @@ class GaussianChannel(Planned):
         needs = _with_crowds(_needs(batch, members, tol, 0), batch, members, tol, 0)
         return self._menu(needs, self.usual(batch.arrays, tol), total)
 
-    def _menu(self, needs: Needs, usual: tuple[Plan, ...], total: float) -> tuple[Plan, ...]:
+    def _menu(self, needs: Needs, usual: tuple[Plan, ...], total: int) -> tuple[Plan, ...]:
+        if _suffices(needs, usual, total):
+            return usual
         needs = needs.some(SAMPLE)
-        total = total / LOCKSTEP_GAIN if devices.in_lockstep() else total
         rows = np.unique(needs.cheapest(), axis=0)
         pairs = itertools.combinations_with_replacement(rows[:: len(rows) // 12 + 1], 2)
         joins = [np.maximum(a, b) for a, b in pairs if ((a > 0) == (b > 0)).all()]
@@ -124,7 +135,7 @@ class GaussianChannel(Planned):
 
         def cost(menu: tuple[Plan, ...]) -> float:
             best = np.min([np.full(len(needs.distinct), 1e13), *(costs[x] for x in menu)], 0)
-            return total * best.mean() + sum(map(prices.get, menu))  # type: ignore[arg-type]
+            return _time(best, total) + sum(map(prices.get, menu))  # type: ignore[arg-type]
 
         menu: tuple[Plan, ...] = ()
         while costs:  # Add, exchange or drop a plan, for as long as that saves time.
@@ -148,7 +159,7 @@ class GaussianChannel(Planned):
         needs = _needs(batch, members, tol, round_)
         if menu is None:
             menu = self.usual(batch.arrays, tol)
-            if menu and needs.costs(menu[0]).sum() < COMPILING / 2:
+            if _suffices(needs, menu, len(members)):
                 return [*menu], 0 * members
             if len(members) > 1:
                 needs = _with_crowds(needs, batch, members, tol, round_)

@@ -129,11 +129,11 @@ def integrator_of(
 def _in_a_block(search: Search, even: Array, plan: Plan) -> Attempt:
     from jempower.channels import block  # Late, since Pallas is slow to import.
 
-    # The caller's own jit may be for another device than the default one.
-    return lax.platform_dependent(
-        cuda=lambda: block.run(search, plan.lattice),
-        default=lambda: search.attempts(search.integrator.channel, search.first(even, None)),
-    )
+    def elsewhere() -> Attempt:
+        """The caller's own jit may be for another device than the default one."""
+        return search.alone(search.integrator.channel, even, None)[0]._replace(forecast=None)
+
+    return lax.platform_dependent(cuda=lambda: block.run(search, plan.lattice), default=elsewhere)
 
 
 def _bias(problem: Problem) -> AnyArray:

@@ -86,13 +86,6 @@ def evened(active: Array, overlap: Overlap | None) -> Array:
     return start / start.sum()
 
 
-def _follow(warm: WarmStart, even: Array, overlap: Overlap) -> tuple[Array, Array]:
-    """Starting weights and a forecast, from the warm start if it is of a similar channel."""
-    similar = jnp.abs(even - warm.even).sum() < SIMILAR
-    start = jnp.where(similar & (even > 0), 0.85 * warm.weights + 0.15 * even, even)
-    return start, jnp.where(similar, warm.offsets + overlap.guess(start), jnp.nan)
-
-
 class Attempt(NamedTuple):
     """What a run of the solver found, and where the next would begin."""
 
@@ -112,15 +105,20 @@ class Search(NamedTuple):
     room: Float[Array, ""]  # what rounding leaves of `tol`
     tol: Float[Array, ""]  # If it is infinite, the search gives up at once.
 
-    def first(self, start: Array, forecast: Array | None) -> Attempt:
+    def first(self, even: Array, warm: WarmStart | None) -> Attempt:
+        """From the warm start if it is of a similar channel, and else by the surrogate alone."""
         gap = jnp.maximum(self.integrator.room_for_gap(self.room), NARROW_GAP * self.tol)
-        return Attempt(gap, start, forecast, *[jnp.zeros_like(gap)] * 3)
-
-    def guessed(self, even: Array) -> Attempt:
-        """A beginning at which the surrogate alone gives the forecast."""
-        assert self.overlap is not None
-        guess = self.overlap.guess(even)
-        return self.first(even, guess - dot(even, guess))
+        start, forecast, nothing = even, None, [jnp.zeros_like(gap)] * 3
+        if self.overlap is None:
+            return Attempt(gap, start, forecast, *nothing)
+        if warm is not None:
+            similar = jnp.abs(even - warm.even).sum() < SIMILAR
+            start = jnp.where(similar & (even > 0), 0.85 * warm.weights + 0.15 * even, even)
+        guess = self.overlap.guess(start)
+        forecast = guess - dot(start, guess)
+        if warm is not None:
+            forecast = jnp.where(similar, warm.offsets + guess, forecast)
+        return Attempt(gap, start, forecast, *nothing)
 
     def attempt(self, channel: Any, last: Attempt, rounds: int | None = None) -> Attempt:
         gap = last.gap
@@ -147,7 +145,7 @@ class Search(NamedTuple):
         return lax.while_loop(lambda x: x.gap > 0, lambda x: self.attempt(channel(), x), first)
 
     def _in_lockstep(self, channel: Any, even: Array) -> Attempt:
-        first = self.guessed(even)
+        first = self.first(even, None)
         last = self.attempt(channel, first, ROUNDS)
         # From the start, since a weight that was driven near 0 is slow to come back.
         arrays, rest = eqx.partition((self, first._replace(gap=last.gap)), eqx.is_array)
@@ -159,13 +157,19 @@ class Search(NamedTuple):
 
         return batching.only_if(last.gap > 0, go_on, arrays, last, LATE_GROUPS)
 
-    def run(self, even: Array, warm: WarmStart | None) -> tuple[Attempt, WarmStart | None]:
+    def alone(
+        self, channel: Callable[[], Any], even: Array, warm: WarmStart | None
+    ) -> tuple[Attempt, WarmStart | None]:
         """The last attempt, and the next warm start."""
-        overlap, channel = self.overlap, self.integrator.channel()
-        if overlap is not None and devices.in_lockstep() and isinstance(self.integrator, Lattice):
+        last = self.attempts(channel, self.first(even, warm))
+        if self.overlap is None or warm is None:
+            return last, warm
+        offsets = last.forecast - self.overlap.guess(last.weights)
+        return last, WarmStart(jnp.where(self.tol < jnp.inf, even, 0), last.weights, offsets)
+
+    def run(self, even: Array, warm: WarmStart | None) -> tuple[Attempt, WarmStart | None]:
+        """As `alone`, but in the form that suits the device."""
+        channel, is_lattice = self.integrator.channel(), isinstance(self.integrator, Lattice)
+        if is_lattice and self.overlap is not None and devices.in_lockstep():
             return self._in_lockstep(channel, even), warm
-        if overlap is None or warm is None:
-            return self.attempts(lambda: channel, self.first(even, None)), warm
-        last = self.attempts(lambda: channel, self.first(*_follow(warm, even, overlap)))
-        offsets = last.forecast - overlap.guess(last.weights)
-        return last, WarmStart(even * jnp.isfinite(self.tol), last.weights, offsets)
+        return self.alone(lambda: channel, even, warm)

@@ -130,7 +130,6 @@ def blahut_arimoto(
         surrogate: It steers the updates between two evaluations, and proposes weights for the upper
             bound. By default d itself steers.
         forecast: A guess at d - sum(p * d) for `start`, to climb by before the first evaluation.
-            NaN if there is none.
         max_iterations: The most evaluations of the bounds.
         accelerate: If false, run the textbook update, and stop when the information changes by
             less than `gap`. That is no bound on the error.
@@ -270,11 +269,8 @@ def blahut_arimoto(
     none = jnp.zeros_like(zero, dtype=int)
     ascent, steps = zeros, none
     if forecast is not None:
-        known = ~jnp.isnan(forecast.sum())
-        ascent = jnp.where(known & active, forecast, 0)
-        steps = known * jnp.where(jnp.greater(gap, 5e-3), MOST_UPDATES // 2, MOST_UPDATES).astype(
-            none.dtype
-        )
+        ascent = jnp.where(active, forecast, 0)
+        steps += jnp.where(jnp.greater(gap, 5e-3), MOST_UPDATES // 2, MOST_UPDATES)
     first = _Search(
         best=Bounds(zero - jnp.inf, zero + jnp.inf, zeros, zeros, none),
         weights=start / total,

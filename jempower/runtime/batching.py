@@ -97,12 +97,14 @@ class Batch(NamedTuple):
     def of(cls, members: Any, each: int) -> "Batch":
         """With `each` places on every device."""
         found, count = devices.devices(), len(jax.tree.leaves(members)[0])
-        block = BLOCK if each % BLOCK == 0 else 1
-        blocks, within = np.divmod(np.arange(count), block)
-        places = blocks % len(found) * each + blocks // len(found) * block + within
-        sources = np.full(each * len(found), count - 1)
-        sources[places] = np.arange(count)
-        mesh = Mesh(np.array(found), "batch", (AxisType.Auto,)) if len(found) > 1 else None
+        places = numbers = np.arange(count)
+        sources, mesh = np.full(each * len(found), count - 1), None
+        if len(found) > 1:
+            block = BLOCK if each % BLOCK == 0 else 1
+            blocks, within = np.divmod(numbers, block)
+            places = blocks % len(found) * each + blocks // len(found) * block + within
+            mesh = Mesh(np.array(found), "batch", (AxisType.Auto,))
+        sources[places] = numbers
         return cls(taken(members, sources), places, each, mesh)
 
     def call(

@@ -11,10 +11,10 @@ import jax
 
 from jempower.runtime import devices, kernels
 
-MOST_LANES, MOST_PLACES = 2**14, 2**17
-WIDTHS = 4096, 512, 64, 8, 1
+MOST_LANES, MOST_PLACES = 2**14, 2**16
+WIDTHS = 4096, 1024, 256, 64, 16, 4, 1
 # Spare lanes may add this share of the members, or that share of the batch.
-SPARE, SPARE_OF_BATCH = 0.25, 0.02
+SPARE, SPARE_OF_BATCH = 0.25, 1 / 16
 
 # For each kind of call, the most lanes that fit in memory.
 _limits: dict[Hashable, int] = {}
