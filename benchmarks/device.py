@@ -173,6 +173,7 @@ def counts(name):
         mock.patch.object(jax.lax, "while_loop", counter.named(jax.lax.while_loop, 1)),
         mock.patch.object(jax.lax, "fori_loop", counter.named(jax.lax.fori_loop, 2)),
         mock.patch.object(devices, "platform", counter.platform),
+        mock.patch.object(devices, "is_hopper", lambda: counter.platform() == "gpu"),
         mock.patch.object(devices, "budget", lambda: int(0.75 * compiled.MEMORY) // 4),
         mock.patch.object(batching.Batch, "call", lambda *xs, **more: counter(*xs, **more)),
         mock.patch.object(

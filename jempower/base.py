@@ -1,7 +1,6 @@
 """The seams: what a model and a quantity are, and what every computation returns."""
 
 import abc
-import dataclasses
 import enum
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Self
@@ -150,9 +149,16 @@ class Result(Estimate):
         )
 
 
+def replaced[Module: eqx.Module](module: Module, /, **changes: Any) -> Module:
+    """A copy with these fields, made without its constructor and Equinox's slow checks."""
+    new = object.__new__(type(module))
+    vars(new).update(vars(module), **changes)
+    return new
+
+
 def invalidate(result: Result, where: ArrayLike, status: ArrayLike) -> Result:
     """NaN and `status` if `where` holds."""
-    return dataclasses.replace(
+    return replaced(
         result,
         value=jnp.where(where, jnp.nan, result.value),
         error=jnp.where(where, jnp.nan, result.error),
@@ -178,9 +184,7 @@ def join(parts: list[Result]) -> Result:
                 for key in ("distribution", "sequences")
                 if (x := vars(part)[key]) is not None
             }
-            return dataclasses.replace(
-                part, **{key: widened(x, most, key) for key, x in arrays.items()}
-            )
+            return replaced(part, **{key: widened(x, most, key) for key, x in arrays.items()})
 
         parts = list(map(widen, parts))
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

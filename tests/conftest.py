@@ -15,9 +15,13 @@ from jempower.numerics import xla
 
 os.environ["MPLBACKEND"] = "agg"
 # Most of the tests' time goes to tracing and compiling. These settings save a fifth of it.
-QUICK = "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_optimize_for_size"
+QUICK = (
+    "--xla_backend_optimization_level=0 --xla_backend_extra_options="
+    "xla_cpu_optimize_for_size,xla_cpu_disable_tiled_emitter,xla_cpu_disable_loop_unrolling"
+)
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("XLA_FLAGS", QUICK)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which fill the cores.
 gc.set_threshold(200_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -25,7 +25,7 @@ def balanced(states):
     return (abs(states[..., 0]) < 0.1) & (abs(states[..., 1]) < 0.5)
 
 
-def test_the_pendulum_swings_up_and_stays():
+def test_the_pendulum_swings_up_and_stays(optimised):
     starts = np.vstack([HANGING, np.random.default_rng(0).uniform(-1, 1, (5, 2)) * [math.pi, 10]])
     episode = jem.control.run(PENDULUM, jem.control.greedy(PENDULUM), starts.reshape(2, 3, 2), 60)
     assert episode.states.shape == (2, 3, 61, 2)
@@ -42,7 +42,7 @@ def test_the_pendulum_swings_up_and_stays():
     assert one.plot()[0].lines[0].get_ydata() == pytest.approx(np.cos(one.states[:, 0]), abs=1e-6)
 
 
-def test_it_does_so_on_a_model_learned_from_no_data():
+def test_it_does_so_on_a_model_learned_from_no_data(optimised):
     """Once the model is sure, the optimistic explorer is the greedy controller on it."""
     explorer = jem.exploration.optimistic(PENDULUM.replace(step=lambda *_: 1 / 0))
     result = jem.exploration.run(

@@ -66,6 +66,16 @@ def test_lowering(name, platform, monkeypatch):
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
+def test_the_kernel_for_hopper_lowers_beside_one_for_other_devices(monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
+    monkeypatch.setattr(devices, "is_hopper", lambda: True)
+    kernel, states = batched(PENDULUM, jem.Plan(lattice=(32, 16)))
+    traced = jax.jit(kernel).trace(states)
+    for platform in "cuda", "cpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("mosaic_gpu" in text) == (platform == "cuda")
+
+
 def test_learned_models_and_agents_lower(learned_pendulum):
     explorer = jem.exploration.planner(4, 2)
 

@@ -1,6 +1,5 @@
 """The public call for channels with Gaussian outcomes."""
 
-import dataclasses
 from typing import Any, Literal
 
 import equinox as eqx
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status, invalidate
+from jempower.base import AnyArray, Result, Status, invalidate, replaced
 from jempower.channels import mixture as mixtures
 from jempower.channels import monte_carlo, plans
 from jempower.channels.mixture import Mixture
@@ -213,4 +212,4 @@ def solve(
         if result.status == Status.INVALID_INPUT:
             raise ValueError("the covariances' scales differ by more than floating point can hold")
         warn_once(shortfalls(result))
-    return dataclasses.replace(result, distribution=result.distribution[:count])
+    return replaced(result, distribution=result.distribution[:count])

@@ -1,6 +1,5 @@
 """Many concrete discrete channels, stacked as the rows of one sparse matrix."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.base import Result, Status
+from jempower.base import Result, Status, replaced
 from jempower.channels import solver
 from jempower.channels.discrete import solve_table
 from jempower.channels.plans import bucket
@@ -196,7 +195,7 @@ class Stack:
             weights[self.starts[members][which] + row] = solved.distribution[which, row]
         result = jax.tree.map(lambda x: x[originals], result)
         rows = self.starts[originals].repeat(self.heights) + self.places
-        return dataclasses.replace(result, distribution=weights[rows])
+        return replaced(result, distribution=weights[rows])
 
 
 def exact(values: np.ndarray, tol: np.ndarray) -> Result:

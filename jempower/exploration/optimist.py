@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Result
+from jempower.base import Result, replaced
 from jempower.checks import as_key
 from jempower.control.agents import Decision, best, next_draw
 from jempower.control.greedy import successor_values
@@ -124,10 +124,8 @@ class Optimist(Explorer):
             index = int(float(draw) * len(actions))
             decision = Decision(actions[index], index, self.horizon * np.log(len(actions)))
         else:
-            ready = memory.model.ready(state)[0]
             # Only the posterior's own doubt draws it on, and its scores are too rough for samples.
-            object.__setattr__(ready, "support", None)
-            object.__setattr__(ready, "has_limits", False)
+            ready = replaced(memory.model.ready(state)[0], support=None, has_limits=False)
             key, decision = _decide(ready, memory.key, state, horizon=self.horizon)
         return memory._replace(
             last=(state, np.ravel(actions[int(decision.index)])), key=key

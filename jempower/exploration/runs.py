@@ -31,6 +31,9 @@ MAX_STEPS, MAX_KEPT = 2**32 - 2, 2**28
 CHECKPOINTS, EPISODE_STEPS = 40, 500
 
 
+_keys = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
+
+
 def _checkpoints(steps: int, given: Any) -> np.ndarray:
     if given is None:
         return np.unique(np.geomspace(min(steps, 16), steps, CHECKPOINTS).round().astype(np.int64))
@@ -131,7 +134,7 @@ def stream(
         )
     if (cost if tabular else checkpoints) is not None:
         raise ValueError("cost= is for simulators, and checkpoints= for tables")
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(as_key(key), np.arange(seeds))
+    keys = _keys(as_key(key), np.arange(seeds))
 
     with progress_bar(steps, progress, "Steps") as advance:
         if isinstance(world, TabularMDP):

@@ -1,6 +1,5 @@
 """Many seeds of a tabular explorer in a table, compiled."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
+from jempower.base import replaced
 from jempower.exploration.tabular import Memory, TabularExplorer, sizes
 from jempower.models import estimates
 from jempower.models.sparse import SparseRows
@@ -63,6 +63,11 @@ def _walk(
     return memory._replace(key=key), state
 
 
+@jax.jit
+def _begin(explorer: TabularExplorer, keys: Array, seed: int, start: Any) -> tuple[Memory, Array]:
+    return explorer.init(keys[seed]), start
+
+
 @functools.partial(jax.jit, donate_argnames="memory")
 def _plan(explorer: TabularExplorer, memory: Memory, state: Array) -> Memory:
     own, due = explorer.plan(memory, state)
@@ -89,17 +94,16 @@ def stream(
             f"the explorer is for {shape[0]} states and {shape[1]} actions, but got {world}"
         )
     truth, cpu = world.transitions.matrix(), jax.local_devices(backend="cpu")[0]
-    explorer, sampler, keys = jax.device_put((explorer, world.transitions, keys), cpu)
-    explorer = copy.copy(explorer)
     # Only its storage changes, which no decision depends on.
-    object.__setattr__(explorer, "capacity", sizes(*shape, truth.nnz)[2])
+    explorer = replaced(explorer, capacity=sizes(*shape, truth.nnz)[2])
+    explorer, sampler, keys = jax.device_put((explorer, world.transitions, keys), cpu)
     if (size := len(keys) * 24 * (truth.nnz + truth.shape[0])) > 2**33:
         raise checks.TooLargeError(
             f"{len(keys):,} seeds need {size / 2**30:.0f} GiB; run fewer at once"
         )
     restart = np.int32(start), np.uint32(episode_steps or 2**32 - 1)
     with jax.default_device(cpu):
-        runs = [jax.device_put((explorer.init(key), restart[0]), cpu) for key in keys]
+        runs = [_begin(explorer, keys, seed, restart[0]) for seed in range(len(keys))]
     found: dict[int, tuple] = {}
 
     def work(checkpoint: int, seed: int, _: int, report: Callable) -> None:

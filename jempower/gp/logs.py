@@ -39,6 +39,10 @@ class Log(NamedTuple):
         return f"Log({self.description})"
 
 
+def _too_many(missing: np.ndarray) -> bool:
+    return missing.sum() > max(MOST_MISSING * len(missing), 2)
+
+
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
@@ -141,7 +145,7 @@ def _series(
     time = time or usual(TIME_NAMES)
     times = _times(table, time) if time else np.zeros(len(episodes))
     lacking = (episodes < 0) | np.isnan(times)
-    if lacking.sum() > max(MOST_MISSING * len(lacking), 2):
+    if _too_many(lacking):
         row = int(lacking.argmax())
         cause = f"the cell is empty or NaN, as it is in {lacking.sum():,} of {len(lacking):,} rows"
         raise table.fault(row, str(episode if episodes[row] < 0 else time), cause)
@@ -277,7 +281,8 @@ def read_log(
     kept = ~np.isnan(np.hstack([states, actions])).any(1) & (
         ~np.isnan(later).any(1) | (pairs[1] < 0)
     )
-    if (lost := np.sum(~kept)) > max(MOST_MISSING * len(kept), 2):
+    lost = np.sum(~kept)
+    if _too_many(~kept):
         name = max([*state, *controls, *after], key=lambda x: np.isnan(table.numbers(x)).sum())
         cause = (
             f"the cell is empty or NaN, as are cells of {lost:,} of the {len(kept):,} transitions"

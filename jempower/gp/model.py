@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.base import MOST_UNCERTAINTY, AnyArray
+from jempower.base import MOST_UNCERTAINTY, AnyArray, replaced
 from jempower.gp import learning
 from jempower.gp.dynamics import Dynamics, Present
 from jempower.gp.failure import Failure
@@ -183,9 +183,7 @@ class LearnedModel(Simulator):
 
     def ready(self, state: Any) -> tuple[Self, Facts]:
         model, facts = Simulator.ready(self, state)
-        object.__setattr__(model, "log", None)
-        object.__setattr__(model, "report", None)
-        return model, facts._replace(substeps=1)
+        return replaced(model, log=None, report=None), facts._replace(substeps=1)
 
     def _moments(self, mean: Array, covariance: Array, action: Array) -> Moments:
         noise = self.noise_std(mean, action)

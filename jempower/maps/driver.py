@@ -1,6 +1,5 @@
 """Computing a map tile by tile, on every thread of every process, in memory or into a store."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from jempower import checks
-from jempower.base import Result, join
+from jempower.base import Result, join, replaced
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.maps.tiles import Tiles
@@ -113,7 +112,7 @@ def compute(
                             len(part.value),
                         )
                     )
-                parts.append(dataclasses.replace(part, ceiling=None))
+                parts.append(replaced(part, ceiling=None))
                 if start == 0:
                     refuse_if_too_large(parts[0].status, job.model)
                 advance(len(parts[-1].value) * processes)

@@ -1,6 +1,5 @@
 """What the models that are given by a user's functions have in common."""
 
-import copy
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, brief
+from jempower.base import AnyArray, Model, PyTree, brief, replaced
 from jempower.models.box import Box
 from jempower.models.capture import Function
 
@@ -193,7 +192,4 @@ class Functional(Model):
 
     def _bound(self, changes: dict[str, Any]) -> Self:
         """A copy for kernels, without the labels, which would only make JAX compile again."""
-        model = copy.copy(self)
-        for name, value in ({"region": None, "name": "", "units": None} | changes).items():
-            object.__setattr__(model, name, value)
-        return model
+        return replaced(self, **{"region": None, "name": "", "units": None} | changes)

@@ -1,6 +1,5 @@
 """Empowerment summed along the way, with or without a reward, for tables."""
 
-import dataclasses
 import functools
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, Model, Quantity, Result, Status, brief
+from jempower.base import AnyArray, Model, Quantity, Result, Status, brief, replaced
 from jempower.channels import solver, stacked
 from jempower.channels.discrete import Table
 from jempower.numerics.programs import Facts
@@ -155,6 +154,4 @@ class _AllStates(OnHost):
         if not weights:
             return result
         sequences = np.broadcast_to(model.actions[:, None], (*policy[states].shape, 1))
-        return dataclasses.replace(
-            result, distribution=policy[states].astype(dtype), sequences=sequences
-        )
+        return replaced(result, distribution=policy[states].astype(dtype), sequences=sequences)

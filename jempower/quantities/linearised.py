@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Model, Quantity, Result, Status, invalidate
+from jempower.base import AnyArray, Model, Quantity, Result, Status, invalidate, replaced
 from jempower.channels import solver
 from jempower.channels.water_filling import MOST_TURNED, water_fill
 from jempower.numerics import xla
@@ -149,9 +149,7 @@ class Linearised(Quantity):
                 raise TypeError(
                     f"power= needs a step that takes any real action, but floats fail: {error}"
                 ) from error
-        method = Linearised(self.horizon, self.power)
-        object.__setattr__(method, "entries", entries)
-        return method
+        return replaced(self, entries=entries)
 
     def factorises(self, model: Model, state: Any) -> bool:
         return min(model.observed_size(state), self.horizon * model.actions[0].size) > MOST_TURNED

@@ -74,7 +74,7 @@ class Particles(Quantity):
         ladder = [Binning(bins.Slots, 255), Binning(bins.Slots, 8191)]
         dims = 1 if model.sensor_std is None else model.observed_size(state)
         if model.sensor_std is not None:
-            ladder = [Binning(bins.Grid, n) for n in {1: (128, 1024), 2: (48, 128)}.get(dims, ())]
+            ladder = [Binning(bins.Grid, n) for n in {1: (64, 512), 2: (48, 128)}.get(dims, ())]
             ladder += [Binning(bins.Points, n) for n in ((1024,) if dims > 2 else ()) + (8192,)]
 
         def columns(plan: Binning) -> int:

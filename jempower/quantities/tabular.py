@@ -1,6 +1,5 @@
 """Open-loop empowerment of tables: by counting, by merged sequences, or with fixed shapes."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -8,7 +7,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import numpy as np
 
-from jempower.base import Model, Quantity, Result, Status, join
+from jempower.base import Model, Quantity, Result, Status, join, replaced
 from jempower.channels import discrete, stacked
 from jempower.quantities import pruning, reach
 from jempower.quantities.merging import Merger
@@ -32,7 +31,7 @@ class MergedTable(OnHost):
     @classmethod
     def of(cls, asked: Sequences, model: Any) -> "MergedTable":
         if model.deterministic:  # It has no more distinct prefixes than states, so none need go.
-            asked = dataclasses.replace(asked, budget=None)
+            asked = replaced(asked, budget=None)
         return cls(asked, Merger(model, asked.horizon, asked.budget))
 
     @property
@@ -59,7 +58,7 @@ class MergedTable(OnHost):
         else:
             result = join(list(self._capacities(states, tol, weights)))
         ceiling = np.full(len(states), self.asked.horizon * math.log(model.num_actions))
-        return dataclasses.replace(result, ceiling=ceiling)
+        return replaced(result, ceiling=ceiling)
 
     def _capacities(self, states: np.ndarray, tol: Any, weights: bool) -> Iterator[Result]:
         for frontier in self.merger.expand(states, history=weights):
@@ -68,11 +67,11 @@ class MergedTable(OnHost):
             met = result.status == Status.CONVERGED
             result.status[met] = pruning.status_within(frontier.radii[stack.starts[:-1]], np)[met]
             if not weights:
-                yield dataclasses.replace(result, distribution=None)
+                yield replaced(result, distribution=None)
                 continue
             places, heights = np.arange(stack.heights.max()), stack.heights[:, None]
             rows = stack.starts[:-1, None] + np.minimum(places, heights - 1)
-            yield dataclasses.replace(
+            yield replaced(
                 result,
                 distribution=result.distribution[rows] * (places < heights),
                 sequences=self.merger.sequences(frontier)[rows],

@@ -6,7 +6,6 @@ by gathering the states that missed their tolerance. One concrete state is a bat
 
 import collections
 import contextlib
-import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -23,6 +22,7 @@ from jempower.base import (
     Status,
     invalidate,
     join,
+    replaced,
     widened,
 )
 from jempower.numerics import envelope, float64
@@ -159,11 +159,11 @@ class Executor:
         result, lacks = kernels.Call(pure.answer, self._shared, one, aim=aim).run()
         if type(self.method).lacks_gradient is not Quantity.lacks_gradient:
             value = envelope.refused_if(lacks, result.value, NO_GRADIENT)
-            result = dataclasses.replace(result, value=value)
+            result = replaced(result, value=value)
         if checks.is_traced(self.tol):
             result = invalidate(result, ~(self.tol > 0), Status.INVALID_INPUT)
         if (sequences := self.method.sequences) is not None and result.distribution is not None:
-            result = dataclasses.replace(result, sequences=jnp.asarray(sequences))
+            result = replaced(result, sequences=jnp.asarray(sequences))
         return result
 
     def one(self, state: PyTree) -> Result:
@@ -183,9 +183,7 @@ class Executor:
         if sequences is None or result.distribution is None:
             return result
         kept = result.distribution != 0
-        return dataclasses.replace(
-            result, distribution=result.distribution[kept], sequences=sequences[kept]
-        )
+        return replaced(result, distribution=result.distribution[kept], sequences=sequences[kept])
 
     def plan_for(self, total: int, states_at: Callable[[np.ndarray], tuple[PyTree, dict]]) -> None:
         """Choose and compile the plans of a job. They depend on its states, and on no clock."""
@@ -348,7 +346,7 @@ class Executor:
         with contextlib.nullcontext() if call.one_core else _large_kernel:
             found = call.run()
             if not weights:
-                found = dataclasses.replace(found, distribution=None, sequences=None)
+                found = replaced(found, distribution=None, sequences=None)
             found = batching.taken(found, slots)
         return pure.trimmed(found, self.method)
 

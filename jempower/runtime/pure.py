@@ -1,6 +1,5 @@
 """What a kernel does for one member of a batch. Everything here is pure."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from jempower.base import (
     Quantity,
     Result,
     Status,
+    replaced,
 )
 from jempower.numerics import envelope, float64
 from jempower.runtime import batching
@@ -72,14 +72,14 @@ def prepare(shared: Shared, one: Member) -> PyTree:
 
 def _typed(result: Result) -> Result:
     value, error = (jnp.asarray(x, checks.working_dtype()) for x in (result.value, result.error))
-    return dataclasses.replace(result, value=value, error=error, status=jnp.int8(result.status))
+    return replaced(result, value=value, error=error, status=jnp.int8(result.status))
 
 
 def trimmed(result: Result, quantity: Quantity) -> Result:
     """Without the weights of padding."""
     if result.distribution is None or (sequences := quantity.sequences) is None:
         return result
-    return dataclasses.replace(result, distribution=result.distribution[..., : len(sequences)])
+    return replaced(result, distribution=result.distribution[..., : len(sequences)])
 
 
 def prepare_member(shared: Shared, one: Member, _: None) -> tuple[PyTree, None]:
@@ -145,7 +145,7 @@ def walk(
 
         def fall_back(operand: tuple) -> Result:
             found = answer(*operand, aim=aim)[0]
-            return dataclasses.replace(found, uncertainty=None, ceiling=None)
+            return replaced(found, uncertainty=None, ceiling=None)
 
         def known(operand: tuple, found: Result) -> Result:
             own = prepare(*operand)
@@ -153,13 +153,13 @@ def walk(
                 own, found, operand[0].tol, other.plans(own, aim)
             )
 
-        plain = dataclasses.replace(old, uncertainty=None, ceiling=None)
+        plain = replaced(old, uncertainty=None, ceiling=None)
         both = Shared(other, shared.model, None, shared.key, tol), one._replace(bits=None)
         missed = deferred | (old.status == Status.PLAN_TOO_SMALL)
         result = _differentiable_if(
             missed, fall_back, both, plain, known if _has_gradient(other) else None
         )
-        result = dataclasses.replace(result, uncertainty=old.uncertainty)
+        result = replaced(result, uncertainty=old.uncertainty)
     return result
 
 
@@ -184,4 +184,4 @@ def _differentiable_if(
     floats, rest = eqx.partition(operand, eqx.is_inexact_array)
     new = envelope.with_gradient(new, gradient, floats, needed, rest, new)
     value = new.value if old is None else jnp.where(needed, new.value, old.value)
-    return dataclasses.replace(new, value=value)
+    return replaced(new, value=value)

@@ -15,11 +15,12 @@ from jempower.numerics.vmaps import BLOCK
 from jempower.runtime.devices import cores, devices, in_lockstep, thread_count
 
 QUIET_SECONDS = 2.0
+SETTINGS = [x for x in vars(jax).values() if type(x) is type(jax.enable_x64)]
 
 
 def with_settings(function: Callable) -> Callable:
     """`function`, to run in another thread under the settings of JAX that hold in this one."""
-    settings = [(x, x.value) for x in vars(jax).values() if type(x) is type(jax.enable_x64)]
+    settings = [(x, x.value) for x in SETTINGS]
 
     def run(*arguments: Any) -> Any:
         with contextlib.ExitStack() as stack:
