@@ -57,7 +57,7 @@ def worst(result, chosen, truth):
     return max(error, missed), result.settings["tol"]
 
 
-def simulator(name, horizon, side, large, sample=8, **params):
+def simulator(name, horizon, side, large, sample=16, **params):
     model = getattr(other_systems, name)(**params)
     side = side if large else 16 if model.dims == 1 else 4
     grid = jem.Grid.of(model, side)

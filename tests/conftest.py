@@ -15,10 +15,7 @@ from jempower.numerics import xla
 
 os.environ["MPLBACKEND"] = "agg"
 # Most of the tests' time goes to tracing and compiling. These settings save a fifth of it.
-QUICK = (
-    "--xla_backend_optimization_level=0 --xla_backend_extra_options="
-    "xla_cpu_optimize_for_size,xla_cpu_disable_tiled_emitter,xla_cpu_disable_loop_unrolling"
-)
+QUICK = "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_optimize_for_size"
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("XLA_FLAGS", QUICK)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which fill the cores.
