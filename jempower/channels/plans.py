@@ -20,6 +20,8 @@ FEWEST_POINTS, FEWEST_COMMON = 1024, 256
 ROUGH_TOL = 0.03
 # How many times sooner a GPU is done with a lattice in a block than in lockstep.
 BLOCK_SPEED = 20
+# What a point costs in tiles, and what their set-up does, in points of a whole lattice.
+TILED_COST, TILED_SETUP = 1.25, 256
 USUAL_LENGTHS = 107, 18  # of the outcomes' cover, in deviations
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
@@ -238,7 +240,7 @@ class Needs(NamedTuple):
         if isinstance(plan, AtMost) and devices.in_lockstep():
             speed = BLOCK_SPEED
         elif isinstance(plan, AtMost):
-            cells = plan.needed(self.lengths, self.aim, np).prod(1)
+            cells = TILED_COST * plan.needed(self.lengths, self.aim, np).prod(1) + TILED_SETUP
         sizes = plan.points, plan.neighbours, plan.common, cells
         return np.where(serves, _microseconds(self.like, plan.rows, *sizes) / speed, np.inf)
 
