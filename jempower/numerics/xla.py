@@ -18,12 +18,11 @@ from jaxtyping import Array, ArrayLike, Float
 # work, so that as many such batches as there are cores wait for ever.
 LAPACK_BLOCKS = jax.__version_info__ < (0, 12)
 LEVEL = "xla_backend_optimization_level"
-GPU_OPTIONS: dict[str, Any] = {}
 
 
 @functools.cache
 def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
-    """For kernels on a CPU."""
+    """For kernels on a CPU. XLA promises nothing of them, so they are dropped if it refuses."""
     # LLVM's later passes lengthen the compiling, which only a large job repays.
     options: dict[str, Any] = {LEVEL: 1 if quickly else 3}
     if LEVEL in os.environ.get("XLA_FLAGS", ""):  # The user's own choice stands.
@@ -35,17 +34,6 @@ def cpu_options(one_core: bool, quickly: bool = True) -> dict[str, Any]:
             "xla_cpu_prefer_vector_width": 512,
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         }
-    return _accepted(options)
-
-
-@functools.cache
-def gpu_options() -> dict[str, Any]:
-    """For kernels on a GPU."""
-    return _accepted(dict(GPU_OPTIONS))
-
-
-def _accepted(options: dict[str, Any]) -> dict[str, Any]:
-    """XLA promises nothing of its options, so they are dropped if it refuses them."""
     try:
         jax.jit(lambda: None, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

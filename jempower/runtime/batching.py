@@ -81,8 +81,7 @@ def _on_members(
 
 def taken(tree: Any, rows: np.ndarray) -> Any:
     """These rows of every array, on the host. Random keys stay JAX's."""
-    leaves = jax.copy_to_host_async(tree) if devices.in_lockstep() else tree
-    return jax.tree.map(lambda x: x[rows] if is_key(x) else np.asarray(x).take(rows, 0), leaves)
+    return jax.tree.map(lambda x: x[rows] if is_key(x) else np.asarray(x).take(rows, 0), tree)
 
 
 class Batch(NamedTuple):

@@ -74,15 +74,14 @@ class Call:
         leaves, structure = jax.tree.flatten(arguments)
         self.leaves, self.one_core = list(map(checks.narrowed, leaves)), one_core
         # Only the outermost function may have options.
-        tuned = None if checks.under_trace() else devices.platform()
+        tuned = devices.platform() == "cpu" and not checks.under_trace()
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in self.leaves)
         key: tuple = function, structure, types, *static.items(), tuned, one_core, quickly
         key += jax.enable_x64.value, devices.in_lockstep()
         self.key = key
         with _lock:
             if (kernel := _cache.pop(key, None)) is None:
-                options = xla.cpu_options(one_core, quickly) if tuned == "cpu" else None
-                options = xla.gpu_options() if tuned == "gpu" else options
+                options = xla.cpu_options(one_core, quickly) if tuned else None
                 kernel = Kernel(function, structure, static, options)
             _cache[key] = self.kernel = kernel
             if len(_cache) > MOST_KERNELS:
