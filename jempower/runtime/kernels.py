@@ -77,7 +77,7 @@ class Call:
         tuned = devices.platform() == "cpu" and not checks.under_trace()
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in self.leaves)
         key: tuple = function, structure, types, *static.items(), tuned, one_core, quickly
-        key += jax.enable_x64.value, devices.in_lockstep()
+        key += jax.enable_x64.value, devices.in_lockstep(), devices.is_hopper()
         self.key = key
         with _lock:
             if (kernel := _cache.pop(key, None)) is None:
