@@ -31,7 +31,6 @@ from jempower.channels import discrete, monte_carlo, solver
 from jempower.runtime import batching, devices, kernels
 
 PENDULUM, SAMPLE = jem.systems.pendulum(), 512
-SIDE = 32 if COUNTS else 100  # Counting solves the map on the CPU.
 
 
 def network(width):
@@ -58,8 +57,8 @@ CASES = {
     "pendulum": lambda: (PENDULUM, 100, 3),
     "pendulum-million": lambda: (PENDULUM, 1000, 3),
     "pendulum-three": lambda: (PENDULUM, np.eye(3, 2), 3),
-    "acrobot": lambda: (jem.systems.acrobot(), SIDE, 5),
-    "learned": lambda: (learned(), SIDE, 3),
+    "acrobot": lambda: (jem.systems.acrobot(), 32, 5),
+    "learned": lambda: (learned(), 32, 3),
     "noisy": lambda: (PENDULUM.replace(process_std=[0, 0.05]), 32, 3),
     "taxi": lambda: (jem.systems.taxi(), None, 3),
 }

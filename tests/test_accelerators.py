@@ -169,9 +169,6 @@ def in_blocks(monkeypatch):
     """The kernel for Hopper GPUs: on one, or else in Pallas's interpreter."""
     from jax.experimental.pallas import mosaic_gpu
 
-    from jempower.channels import block
-
-    monkeypatch.setattr(block, "FEWEST_BLOCKS", 2)
     if devices.is_hopper():
         yield
         return
@@ -187,8 +184,8 @@ def in_blocks(monkeypatch):
         yield
 
 
-def test_a_block_takes_states_in_turn(in_blocks):
-    """They have one to three stretches, an angle that closes, warm starts, and a failure."""
+def test_each_block_takes_the_points_that_its_state_needs(in_blocks):
+    """They have one to three stretches, an angle that closes, and a failure."""
     model = jem.Simulator(
         lambda x, u: x + jax.numpy.array([u + x[1], u**2 * x[1] / 2]),
         [-1.0, 0.3, 1.1],

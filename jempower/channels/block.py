@@ -21,19 +21,16 @@ from jaxtyping import Array, Float
 from jempower.channels.lattice import STRETCH, Lattice, normalised, stretches
 from jempower.channels.mixture import Mixture, overlap_at
 from jempower.channels.plans import BLOCK_ROWS as THREADS
-from jempower.channels.search import Attempt, Overlap, Search, WarmStart, evened
+from jempower.channels.search import Attempt, Overlap, Search, evened
 from jempower.channels.solver import Bounds
 from jempower.channels.tiled import Tiled
 from jempower.numerics import xla
 from jempower.numerics.arithmetic import safe_log
-from jempower.numerics.vmaps import collected
 
 # [y, x]: the part of a lattice whose mixture is found at once.
 TILE = STRETCH, 2 * STRETCH
 # With rows this much longer than their data, neighbouring threads read different memory banks.
 SKEW = 4
-# An H100 runs 264 blocks at once, and loses about half a wave of them at the end.
-FEWEST_BLOCKS, MOST_TURNS = 1024, 8
 
 
 def _layout(tiles: tuple, warps: tuple[int, ...], lanes: tuple[int, ...]) -> Any:
@@ -182,59 +179,18 @@ def _overlap(mixture: Mixture, means: Any, active: Any, memory: Memory, rows: in
     return Overlap(times)
 
 
-class Sizes(NamedTuple):
-    """What a kernel is compiled for."""
-
-    rows: int
-    most: tuple[int, ...]  # points on each axis
-    angles: tuple[bool, ...]
-    images: int
-
-
-def _search(refs: Sequence[Any], memory: Memory, sizes: Sizes, warm: WarmStart) -> Any:
-    """One state, whose inputs and outputs these refer to. Gives the next warm start."""
-    means, active, numbers, weights, found = refs
+def _kernel(*refs: Any, rows: int, angles: tuple[bool, ...], images: int) -> None:
+    (means, active, numbers, weights, found), memory = refs[:5], Memory(*refs[5:])
     pairs: Any = [(numbers[k, 0], numbers[k, 1]) for k in range(numbers.shape[0])]
     shape, steps, turns, errors, (room, tol) = pairs
-    periods = tuple(x if angle else None for x, angle in zip(turns, sizes.angles, strict=True))
+    periods = tuple(x if is_angle else None for x, is_angle in zip(turns, angles, strict=True))
     own: Any = tuple(_load(means.at[k], OWN) for k in range(2))
-    mixture = Mixture(own, None, periods, _load(active, OWN), 0 * room, sizes.images)
-    integrator: Any = InBlock(Lattice(mixture, shape, steps, *errors), memory, sizes.rows)
-    overlap = _overlap(mixture, means, active, memory, sizes.rows)
-    search = Search(integrator, overlap, room, tol)
-    last, after = search.alone(integrator.channel, evened(mixture.active, overlap), warm)
+    mixture = Mixture(own, None, periods, _load(active, OWN), 0 * room, images)
+    integrator: Any = InBlock(Lattice(mixture, shape, steps, *errors), memory, rows)
+    search = Search(integrator, _overlap(mixture, means, active, memory, rows), room, tol)
+    first = search.first(evened(mixture.active, search.overlap), None)
+    last = search.attempts(integrator.channel, first)
     weights[...], found[0], found[1], found[2] = last.weights, last.lower, last.upper, last.error
-    return after
-
-
-def _launch(sizes: Sizes, inputs: tuple, axes: tuple, states: int) -> list[Array]:
-    """Where there are enough, a block takes several states in turn, for the warm starts."""
-    turns = min(max(states // FEWEST_BLOCKS, 1), MOST_TURNS)
-    blocks = -(-states // turns)
-
-    def search_in_block(*refs: Any) -> None:
-        first = lax.axis_index("block") * turns
-
-        def one(state: Array, warm: WarmStart) -> WarmStart:
-            pairs = zip(refs[:5], (*axes, 0, 0), strict=True)
-            own = [ref if axis is None else ref.at[state] for ref, axis in pairs]
-            return _search(own, Memory(*refs[5:]), sizes, warm)
-
-        with xla.in_block(True):
-            cold = WarmStart(*[plgpu.layout_cast(jnp.zeros(THREADS, jnp.float32), OWN)] * 3)
-            lax.fori_loop(first, jnp.minimum(first + turns, states), one, cold)
-
-    width, height = (n + -n % unit for n, unit in zip(sizes.most, TILE[::-1], strict=True))
-    lengths = max(width, sizes.rows), height, STRETCH
-    memory = *((THREADS, n + SKEW) for n in lengths), TILE, (THREADS,)
-    return plgpu.kernel(
-        search_in_block,
-        out_type=[jax.ShapeDtypeStruct((states, n), jnp.float32) for n in (THREADS, 3)],
-        scratch_types=[plgpu.SMEM(shape, jnp.float32) for shape in memory],
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        grid=(blocks,),
-        grid_names=("block",),
-    )(*inputs)
 
 
 def run(search: Search, most: tuple[int, ...]) -> Attempt:
@@ -244,16 +200,27 @@ def run(search: Search, most: tuple[int, ...]) -> Attempt:
     """
     lattice = search.integrator.lattice if isinstance(search.integrator, Tiled) else search[0]
     assert isinstance(lattice, Lattice)
-    mixture = lattice.mixture
+    mixture, most = lattice.mixture, (*most, 1)
     lacking, spare = (0, 2 - mixture.dims), (0, THREADS - mixture.rows)
     axes = jnp.array([lattice.shape, lattice.steps, mixture.turns], jnp.float32)
     scalars = [lattice.blind_error, lattice.likely_error], [search.room, search.tol]
-    inputs = (
+    rows, height = (n + -n % STRETCH for n in (mixture.rows, most[1]))
+    width = max(most[0] + -most[0] % TILE[1], rows)
+    memory = *((THREADS, n + SKEW) for n in (width, height, STRETCH)), TILE, (THREADS,)
+    angles = tuple(x is not None for x in (*mixture.periods, None)[:2])
+
+    def search_in_block(*refs: Any) -> None:
+        with xla.in_block(True):
+            _kernel(*refs, rows=rows, angles=angles, images=mixture.images)
+
+    weights, found = plgpu.kernel(
+        search_in_block,
+        out_type=[jax.ShapeDtypeStruct((n,), jnp.float32) for n in (THREADS, 3)],
+        scratch_types=[plgpu.SMEM(shape, jnp.float32) for shape in memory],
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )(
         jnp.pad(mixture.means, [lacking, spare]),
         jnp.pad(mixture.active.astype(jnp.float32), spare),
         jnp.vstack([jnp.pad(axes, [(0, 0), lacking], constant_values=1), jnp.array(scalars)]),
     )
-    angles = tuple(x is not None for x in (*mixture.periods, None)[:2])
-    sizes = Sizes(mixture.rows + -mixture.rows % STRETCH, (*most, 1)[:2], angles, mixture.images)
-    weights, found = collected(functools.partial(_launch, sizes), inputs)
     return Attempt(0 * search.room, weights[: mixture.rows], None, *found)
