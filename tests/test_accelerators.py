@@ -185,7 +185,7 @@ def in_blocks(monkeypatch):
 
 
 def test_each_block_takes_the_points_that_its_state_needs(in_blocks):
-    """They have one to three stretches, an angle that closes, and a failure."""
+    """Their outcomes spread by different amounts, and one state diverges."""
     model = jem.Simulator(
         lambda x, u: x + jax.numpy.array([u + x[1], u**2 * x[1] / 2]),
         [-1.0, 0.3, 1.1],

@@ -28,7 +28,7 @@ from jempower.runtime.methods import Planned
 # A plan takes about a second to compile. It is worth that if it saves a job this many
 # microseconds, since jobs tend to be repeated or enlarged.
 COMPILING = 8e4
-# An accelerator's plans compile longer and run sooner, by about this much in all.
+# An accelerator's plans compile longer and run sooner. This is a rough guess at both together.
 LOCKSTEP_GAIN = 2000
 # A job's plans are chosen by at most so many of its states.
 SAMPLE = 512

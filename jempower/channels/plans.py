@@ -18,7 +18,7 @@ from jempower.runtime import devices
 
 FEWEST_POINTS, FEWEST_COMMON = 1024, 256
 ROUGH_TOL = 0.03
-# How many times sooner a GPU is done with a lattice in a block than in lockstep.
+# A discount on a lattice in a GPU's block, so that it is chosen wherever it serves.
 BLOCK_SPEED = 20
 # What a point costs in tiles, and what their set-up does, in points of a whole lattice.
 TILED_COST, TILED_SETUP = 1.25, 256

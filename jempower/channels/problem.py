@@ -131,7 +131,8 @@ def _in_a_block(search: Search, even: Array, plan: Plan) -> Attempt:
 
     def elsewhere() -> Attempt:
         """The caller's own jit may be for another device than the default one."""
-        return search.alone(search.integrator.channel, even, None)[0]._replace(forecast=None)
+        last = search.attempts(search.integrator.channel, search.first(even, None))
+        return last._replace(forecast=None)
 
     return lax.platform_dependent(cuda=lambda: block.run(search, plan.lattice), default=elsewhere)
 

@@ -157,19 +157,13 @@ class Search(NamedTuple):
 
         return batching.only_if(last.gap > 0, go_on, arrays, last, LATE_GROUPS)
 
-    def alone(
-        self, channel: Callable[[], Any], even: Array, warm: WarmStart | None
-    ) -> tuple[Attempt, WarmStart | None]:
+    def run(self, even: Array, warm: WarmStart | None) -> tuple[Attempt, WarmStart | None]:
         """The last attempt, and the next warm start."""
-        last = self.attempts(channel, self.first(even, warm))
+        channel, is_lattice = self.integrator.channel(), isinstance(self.integrator, Lattice)
+        if is_lattice and self.overlap is not None and devices.in_lockstep():
+            return self._in_lockstep(channel, even), warm
+        last = self.attempts(lambda: channel, self.first(even, warm))
         if self.overlap is None or warm is None:
             return last, warm
         offsets = last.forecast - self.overlap.guess(last.weights)
         return last, WarmStart(jnp.where(self.tol < jnp.inf, even, 0), last.weights, offsets)
-
-    def run(self, even: Array, warm: WarmStart | None) -> tuple[Attempt, WarmStart | None]:
-        """As `alone`, but in the form that suits the device."""
-        channel, is_lattice = self.integrator.channel(), isinstance(self.integrator, Lattice)
-        if is_lattice and self.overlap is not None and devices.in_lockstep():
-            return self._in_lockstep(channel, even), warm
-        return self.alone(lambda: channel, even, warm)
