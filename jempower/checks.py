@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jempower.base import AnyArray
 from jempower.numerics.programs import is_key
+from jempower.numerics.pytrees import AnyArray
 
 # Rows of probabilities may miss 1 by this much, and are then rescaled. It admits sums of
 # float32 numbers and tables printed with five decimals.

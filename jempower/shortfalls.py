@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from jempower import storage
-from jempower.base import AccuracyWarning, Estimate, Status
+from jempower.results import AccuracyWarning, Estimate, Status
 
 INSIDE = "jempower.", "contextlib"
 THIN = "the data is too thin to trust the value; log more transitions there, or raise sensor_std"

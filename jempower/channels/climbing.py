@@ -1,6 +1,5 @@
 """Which way each Gaussian outcome should move, to raise the capacity of them all."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jempower.channels.lattice import Cover, half_lengths
 from jempower.channels.plans import Plan
 from jempower.channels.problem import integrator_of
 from jempower.numerics.linalg import product
+from jempower.numerics.pytrees import replaced
 from jempower.numerics.xla import dot, stored
 
 # The share of the weight that is spread evenly, so that a row which lost its own can win it back.
@@ -47,11 +47,11 @@ def slopes(
     )
     steps = whole.means[:, rows:] - whole.means[:, first, None]
     axes = 8 * jnp.stack([whole.along(k, x) for k, x in enumerate(steps)])
-    mixture = stored(dataclasses.replace(whole, means=whole.means[:, :rows], active=active))
+    mixture = stored(replaced(whole, means=whole.means[:, :rows], active=active))
     cover = Cover.of(half_lengths(mixture), mixture.turns, 1e-3)
 
     def channel_at(means: Array) -> solver.Channel:
-        return integrator_of(dataclasses.replace(mixture, means=means), cover, plan)[0].channel()
+        return integrator_of(replaced(mixture, means=means), cover, plan)[0].channel()
 
     integrator, even, overlap = integrator_of(mixture, cover, plan)
     channel, pull = jax.vjp(channel_at, mixture.means)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.base import Result
 from jempower.channels import solver
 from jempower.channels.solver import Bounds
 from jempower.numerics.xla import dot
+from jempower.results import Result
 
 MOST_PRICES = 40
 

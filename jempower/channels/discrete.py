@@ -10,11 +10,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status, invalidate
 from jempower.channels import costs, solver
 from jempower.numerics.arithmetic import safe_log, tree_sum
 from jempower.numerics.envelope import with_gradient
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import column_sums, dot
+from jempower.results import Result, Status, invalidate
 from jempower.runtime import kernels
 from jempower.shortfalls import shortfalls, warn_once
 

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray, Result, Status, invalidate, replaced
 from jempower.channels import mixture as mixtures
 from jempower.channels import monte_carlo, plans
 from jempower.channels.mixture import Mixture
@@ -16,7 +15,9 @@ from jempower.channels.planned import GaussianChannel
 from jempower.channels.plans import Plan
 from jempower.channels.problem import Context, Problem
 from jempower.numerics.linalg import invert_triangular
+from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.numerics.xla import dot
+from jempower.results import Result, Status, invalidate
 from jempower.runtime import kernels
 from jempower.runtime.executor import Executor
 from jempower.shortfalls import shortfalls, warn_once

@@ -16,12 +16,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.base import AnyArray
 from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds, Channel
 from jempower.checks import is_traced
 from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import at_least, column_sums, dot, stored
 from jempower.runtime import devices
 

@@ -1,6 +1,5 @@
 """Gaussian outcomes, one for each action, put in the form that the integrators expect."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -24,6 +23,7 @@ from jempower.numerics.linalg import (
     rotate,
     to_principal_axes,
 )
+from jempower.numerics.pytrees import replaced
 from jempower.numerics.xla import at_least, dot, stored
 
 # With unequal covariances a lattice does not factorise, so it pays in fewer dimensions.
@@ -94,7 +94,7 @@ class Mixture(eqx.Module):
 
     def take(self, rows: Array) -> "Mixture":
         """These rows. An index past the end gives an inactive copy of the last."""
-        return dataclasses.replace(
+        return replaced(
             self,
             means=self.means.take(rows, 1, mode="clip"),
             factors=None if self.factors is None else self.factors.take(rows, 0, mode="clip"),
@@ -105,7 +105,7 @@ class Mixture(eqx.Module):
         """With inactive rows added, up to this many."""
         more = 0, rows - self.rows
         factors = self.factors
-        return dataclasses.replace(
+        return replaced(
             self,
             means=jnp.pad(self.means, [(0, 0), more]),
             factors=None

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jempower.base import Result
 from jempower.channels import solver
 from jempower.channels.mixture import Mixture
 from jempower.channels.pooled import log_densities
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import dot
+from jempower.results import Result
 
 # The publication gives no settings. These are jempower's.
 SAMPLES, LEAST_CHANGE, MAX_ITERATIONS = 200, 1e-5, 150

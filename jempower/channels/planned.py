@@ -14,14 +14,15 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Result
 from jempower.channels import neighbours, plans
 from jempower.channels import problem as problems
 from jempower.channels.lattice import Cover
 from jempower.channels.plans import Needs, Plan
 from jempower.channels.problem import Problem
 from jempower.numerics import envelope
+from jempower.numerics.pytrees import replaced
 from jempower.numerics.xla import stored
+from jempower.results import Result
 from jempower.runtime import batching, devices
 from jempower.runtime.methods import Planned
 
@@ -194,7 +195,7 @@ class GaussianChannel(Planned):
     def carried_over(self, batch: batching.Batch, result: Result) -> Result:
         if (uncertainty := batch.arrays.context.uncertainty) is None:
             return result
-        return dataclasses.replace(result, uncertainty=np.asarray(uncertainty)[batch.places])
+        return replaced(result, uncertainty=np.asarray(uncertainty)[batch.places])
 
     def condense(self, problem: Problem, weights: np.ndarray) -> np.ndarray:
         mixture, count = problem.mixture, len(weights)

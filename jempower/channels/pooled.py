@@ -16,13 +16,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.base import AnyArray
 from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.neighbours import Neighbours
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.linalg import UNROLLED_DIMS
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import dot, stored
 
 # The points come in two independent halves. Their differences, in this many stretches of

@@ -1,6 +1,5 @@
 """One Gaussian channel, solved by one plan. Everything here is pure."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.base import AnyArray, Result, Status, invalidate
 from jempower.channels import common, plans, solver
 from jempower.channels.lattice import Cover, Lattice, half_lengths
 from jempower.channels.mixture import Mixture, first_of_equals
@@ -20,7 +18,9 @@ from jempower.channels.search import Attempt, Integrator, Overlap, Search, WarmS
 from jempower.channels.solver import Bounds
 from jempower.channels.tiled import Tiled
 from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.numerics.xla import dot, stored
+from jempower.results import Result, Status, invalidate
 
 # Moving each mean by a small distance, in deviations, moves the capacity by about this much of it.
 SENSITIVITY = 0.5
@@ -74,7 +74,7 @@ class Problem(NamedTuple):
             active &= policy[: mixture.rows] > 0
         # The kernels need a row to work on, even if its weight is then set to 0.
         some = active | (~active.any() & (rows == 0))
-        whole = dataclasses.replace(mixture, active=some).padded(padded)
+        whole = replaced(mixture, active=some).padded(padded)
         radius = common.radius(mixture) if mixture.suits_common else None
         sizes = half_lengths(mixture), lax.stop_gradient(mixture.turns), radius
         context = Context(*map(jnp.int32, context[:3]), *context[3:])  # type: ignore[call-arg]
@@ -217,9 +217,7 @@ def slopes(plan: Plan, operand: tuple) -> tuple:
     weights = problem.mixture.active * jnp.pad(weights, (0, problem.mixture.rows - len(weights)))
 
     def information(live: tuple) -> Array:
-        whole = dataclasses.replace(
-            problem.mixture, means=live[0], factors=live[1], periods=live[2]
-        )
+        whole = replaced(problem.mixture, means=live[0], factors=live[1], periods=live[2])
         part, index = _fit_rows(whole, plan.rows)
         own = weights if live[3] is None else live[3]
         alive = own.sum()

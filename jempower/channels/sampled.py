@@ -15,12 +15,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.base import Result, Status, invalidate
 from jempower.channels.bins import Alive, Bins
 from jempower.channels.discrete import solve_table
 from jempower.channels.problem import SENSITIVITY
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import dot
+from jempower.results import Result, Status, invalidate
 
 DEFAULT_TOL = 0.01
 GROUPS = 8

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jempower.base import AnyArray
 from jempower.channels import solver
 from jempower.channels.lattice import Lattice
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.linalg import UNROLLED_DIMS
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import dot
 from jempower.runtime import batching, devices
 

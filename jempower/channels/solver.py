@@ -17,9 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jempower.base import AnyArray, Result, Status
 from jempower.numerics.arithmetic import tree_sum
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import at_least, dot, greatest
+from jempower.results import Result, Status
 from jempower.runtime import devices
 
 MAX_ITERATIONS = 100_000

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.base import Result, Status, replaced
 from jempower.channels import solver
 from jempower.channels.discrete import solve_table
 from jempower.channels.plans import bucket
 from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.pytrees import replaced
 from jempower.numerics.xla import stored
+from jempower.results import Result, Status
 from jempower.runtime import batching, devices, kernels
 
 # Each pair of sizes costs a compilation.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jempower import storage
-from jempower.base import AccuracyWarning
 from jempower.cli import cache
+from jempower.results import AccuracyWarning
 
 
 def data_path(given: Path | None, name: str, suffixes: tuple[str, ...] = (".nc",)) -> Path:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jempower.base import AnyArray
 from jempower.checks import as_key
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import at_least, greatest
 
 

@@ -14,12 +14,14 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import __version__, checks, plot, storage
-from jempower.base import AnyArray, Model, PyTree, Status
+from jempower.base import Model
 from jempower.checks import as_key
 from jempower.control.agents import Agent
 from jempower.numerics.hashing import named_arrays
 from jempower.numerics.programs import Facts, is_key
+from jempower.numerics.pytrees import AnyArray, PyTree
 from jempower.quantities.empowerment import require_model
+from jempower.results import Status
 from jempower.runtime import batching, devices, kernels
 from jempower.runtime.workers import run_chunks
 from jempower.shortfalls import warn_once

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jempower.base import AnyArray, Model
+from jempower.base import Model
 from jempower.control.agents import Agent, Decision
 from jempower.maps.run import empowerment_map
+from jempower.numerics.pytrees import AnyArray
 from jempower.quantities.cumulative import Cumulative
 from jempower.quantities.empowerment import one_state
 from jempower.runtime import kernels

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import Result
 from jempower.control.agents import Agent, Decision
 from jempower.models.simulator import Simulator
 from jempower.quantities.empowerment import one_state
 from jempower.quantities.linearised import Linearised, idle_action
+from jempower.results import Result
 from jempower.runtime import kernels
 from jempower.runtime.executor import Executor
 

@@ -1,6 +1,5 @@
 """Control without rewards: take the action whose successor has the highest empowerment."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,13 +12,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import GRAVITY, RANKS, AnyArray, Model, PyTree, Quantity, Result, Status
+from jempower.base import Model, Quantity
 from jempower.channels.plans import ROUGH_TOL, Plan
 from jempower.control.agents import Agent, Decision, best, next_draw
 from jempower.maps.run import empowerment_map
 from jempower.models.box import Box
+from jempower.numerics.pytrees import AnyArray, PyTree, replaced
 from jempower.numerics.xla import dot
 from jempower.quantities.empowerment import as_quantity, one_state, require_model
+from jempower.results import GRAVITY, RANKS, Result, Status
 from jempower.runtime import batching, kernels
 from jempower.runtime.executor import Executor
 from jempower.runtime.methods import Planned
@@ -84,9 +85,9 @@ def successor_values(
 
     def averaged(found: Result) -> Result:
         status = jnp.asarray(GRAVITY)[jnp.asarray(RANKS)[found.status].reshape(count, -1).max(1)]
-        found = dataclasses.replace(found, status=None)
+        found = replaced(found, status=None)
         found = jax.tree.map(lambda x: dot(x.reshape(count, -1), weights[0].astype(x.dtype)), found)
-        return dataclasses.replace(found, status=status)
+        return replaced(found, status=status)
 
     planned = isinstance(executor.method, Planned) and not getattr(executor.method, "plan", None)
     if moves or tol >= ROUGH_TOL or not planned:

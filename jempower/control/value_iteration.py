@@ -12,12 +12,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks, plot
-from jempower.base import AnyArray
 from jempower.control.agents import Agent, Decision, best, next_draw
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
+from jempower.numerics.pytrees import AnyArray
 from jempower.quantities.empowerment import one_state
 from jempower.runtime import kernels
 from jempower.shortfalls import warn_once

@@ -12,7 +12,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.base import AnyArray
 from jempower.control.agents import Decision, best
 from jempower.exploration.outline import outline_of
 from jempower.exploration.tabular import Explorer, Memory, TabularExplorer, row_of, sizes
@@ -20,6 +19,7 @@ from jempower.maps.grid import Grid
 from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 from jempower.numerics.angles import turns
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import get
 from jempower.quantities.empowerment import one_state
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Result, replaced
 from jempower.checks import as_key
 from jempower.control.agents import Decision, best, next_draw
 from jempower.control.greedy import successor_values
@@ -21,9 +20,11 @@ from jempower.gp.learning import Recipe, learn
 from jempower.gp.model import LearnedModel
 from jempower.gp.transitions import Transitions
 from jempower.models.simulator import Simulator
+from jempower.numerics.pytrees import replaced
 from jempower.quantities import tree
 from jempower.quantities.empowerment import one_state
 from jempower.quantities.open_loop import OpenLoop
+from jempower.results import Result
 from jempower.runtime import kernels
 from jempower.runtime.executor import Executor
 

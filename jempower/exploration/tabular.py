@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.base import AnyArray
 from jempower.checks import as_key
 from jempower.control.agents import Agent, Decision, best
 from jempower.exploration import gains
 from jempower.exploration.counts import Counts
 from jempower.models import estimates
 from jempower.models.tabular import TabularMDP
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import get, greatest, put, stored
 from jempower.runtime.batching import only_if
 

@@ -11,11 +11,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import replaced
 from jempower.exploration.tabular import Memory, TabularExplorer, sizes
 from jempower.models import estimates
 from jempower.models.sparse import SparseRows
 from jempower.models.tabular import TabularMDP
+from jempower.numerics.pytrees import replaced
 from jempower.numerics.xla import get, natively, stored
 from jempower.runtime.workers import run_chunks
 

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jempower.base import AnyArray
 from jempower.gp.posterior import Periods, features
 from jempower.gp.transitions import as_bounds, spread
 from jempower.numerics.angles import turns, wrap
+from jempower.numerics.pytrees import AnyArray
 
 POINTS, MOST_ROWS = 128, 4096
 # The classifier's length scales, in deviations of the data, simplest first. The first is a plane.

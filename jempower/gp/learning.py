@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jempower import checks
-from jempower.base import AnyArray
 from jempower.gp import failure
 from jempower.gp.dynamics import Dynamics
 from jempower.gp.posterior import MAX_CENTRES, Hyperparameters, Posterior
@@ -13,6 +12,7 @@ from jempower.gp.report import Report
 from jempower.gp.support import Support
 from jempower.gp.transitions import ODD, TERMINATED, UNSEEN, Transitions, as_bounds
 from jempower.numerics import float64
+from jempower.numerics.pytrees import AnyArray
 
 FEWEST_STORED = 4096
 MOST_ROUNDS = 3

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.base import MOST_UNCERTAINTY, AnyArray, replaced
 from jempower.gp import learning
 from jempower.gp.dynamics import Dynamics, Present
 from jempower.gp.failure import Failure
@@ -25,6 +24,8 @@ from jempower.models.propagation import Moments
 from jempower.models.simulator import Simulator
 from jempower.numerics import float64
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, replaced
+from jempower.results import MOST_UNCERTAINTY
 from jempower.shortfalls import warn_once
 
 # A limit within reach matters once the deviation is this share of the sensor's.

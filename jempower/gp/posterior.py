@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jempower.base import AnyArray
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import dot
 
 Periods = Sequence[float | None]

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jempower.base import AnyArray
 from jempower.gp.posterior import Periods, features
 from jempower.gp.transitions import Transitions, spread
+from jempower.numerics.pytrees import AnyArray
 
 LANDMARKS, MOST_ODD, MOST_ROWS = 256, 64, 8192
 # In deviations of each feature: how far a state is near the data, and near an odd row.

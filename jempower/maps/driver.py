@@ -10,11 +10,12 @@ import jax
 import numpy as np
 
 from jempower import checks
-from jempower.base import Result, join, replaced
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.maps.tiles import Tiles
+from jempower.numerics.pytrees import replaced
 from jempower.quantities.empowerment import refuse_if_too_large
+from jempower.results import Result, join
 from jempower.runtime import hosts
 from jempower.runtime.workers import even_chunk, progress_bar, run_chunks
 from jempower.shortfalls import THIN, shortfalls, warn_once

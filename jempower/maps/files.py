@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 
 from jempower import storage
-from jempower.base import Status
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.models.layout import Layout
+from jempower.results import Status
 
 FORMAT, FORMAT_VERSION = "jempower map", 1
 # The status, in a store, of a state that is still to be computed.

@@ -9,16 +9,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray, Model, Result, Status, invalidate
+from jempower.base import Model
 from jempower.channels import discrete, gaussian, stacked
 from jempower.maps.driver import compute
 from jempower.maps.job import Job
 from jempower.maps.result import EmpowermentMap
 from jempower.models.sparse import compressed
+from jempower.numerics.pytrees import AnyArray
 from jempower.quantities import tree
 from jempower.quantities.empowerment import require_model
 from jempower.quantities.open_loop import Information
 from jempower.quantities.outcomes import Channel
+from jempower.results import Result, Status, invalidate
 from jempower.runtime.executor import Executor
 from jempower.shortfalls import shortfalls, warn_once
 

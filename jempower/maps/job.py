@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from jempower import __version__, checks
-from jempower.base import Model, PyTree, Quantity, Result
+from jempower.base import Model, Quantity
 from jempower.maps.grid import Grid, require_room
 from jempower.maps.result import EmpowermentMap
 from jempower.numerics.programs import digest
+from jempower.numerics.pytrees import PyTree
 from jempower.quantities.empowerment import require_model
+from jempower.results import Result
 from jempower.runtime.executor import Executor
 from jempower.runtime.pure import POLICY
 

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks, plot, storage
-from jempower.base import MOST_UNCERTAINTY, AnyArray, Estimate, Status
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.layout import Layout
+from jempower.numerics.pytrees import AnyArray
+from jempower.results import MOST_UNCERTAINTY, Estimate, Status
 from jempower.shortfalls import census
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import LocalStore
 
 from jempower import __version__, storage
-from jempower.base import Result
 from jempower.maps import files
 from jempower.maps.job import Job
 from jempower.maps.tiles import Tiles
+from jempower.results import Result
 
 # Cluster file systems dislike many small files. Boxes can make it up to four times as many.
 MOST_TILES = 4096

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jempower import checks
-from jempower.base import AnyArray
+from jempower.numerics.pytrees import AnyArray
 
 
 class Box:

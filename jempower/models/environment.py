@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Model, PyTree
+from jempower.base import Model
 from jempower.models.functional import Functional
 from jempower.numerics.hashing import numbers_of
 from jempower.numerics.programs import Facts, Program, is_key
+from jempower.numerics.pytrees import PyTree
 
 
 def _shapes(tree: PyTree) -> PyTree:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jempower.base import AnyArray
 from jempower.models.sparse import SparseRows, compressed
+from jempower.numerics.pytrees import AnyArray
 
 # An action that was tried this often has half the say that it ever gets.
 HALF_SAY = 8

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, brief, replaced
+from jempower.base import Model, brief
 from jempower.models.box import Box
 from jempower.models.capture import Function
+from jempower.numerics.pytrees import AnyArray, PyTree, replaced
 
 Periods = tuple[float | None, ...]
 Region = tuple[tuple[float, float] | float | None, ...]

@@ -3,7 +3,7 @@
 import equinox as eqx
 import numpy as np
 
-from jempower.base import AnyArray
+from jempower.numerics.pytrees import AnyArray
 
 WALL, FLOOR = "#", "."
 

@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import plot
-from jempower.base import AnyArray
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.linalg import cholesky, product
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import dot
 
 MOST_ORDER, SHRINK = 31, 32

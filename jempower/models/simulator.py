@@ -12,13 +12,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks
-from jempower.base import AnyArray
 from jempower.models import propagation, sensors, sweeps
 from jempower.models.capture import RANDOM_STEPS, REPEATS, Function
 from jempower.models.functional import Functional, Periods
 from jempower.models.propagation import Moments, Prediction
 from jempower.numerics.angles import turns, wrap
 from jempower.numerics.programs import Facts, digest
+from jempower.numerics.pytrees import AnyArray
 from jempower.runtime import devices, kernels
 
 # A model that does not show the length of its state is tried with these, to take its snapshot.

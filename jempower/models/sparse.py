@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import get
 
 if TYPE_CHECKING:

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jempower import checks
-from jempower.base import AnyArray, Model
+from jempower.base import Model
 from jempower.models import estimates, search
 from jempower.models.layout import Layout
 from jempower.models.search import Listed
 from jempower.models.sparse import SparseRows
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray
 
 
 def _integers(values: Any, name: str) -> AnyArray:

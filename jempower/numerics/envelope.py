@@ -4,7 +4,6 @@ By the envelope theorem, the capacity has the gradient of the mutual information
 weights, with those weights held fixed.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+
+from jempower.numerics.pytrees import replaced
 
 
 @jax.custom_jvp
@@ -50,7 +51,7 @@ def with_gradient(result: Any, gradient: Callable, channel: Any, *context: Any) 
     It runs only under differentiation.
     """
     value = _attach(gradient, result.value, channel, result.distribution, *context)
-    return dataclasses.replace(result, value=value)
+    return replaced(result, value=value)
 
 
 def refused_if(lacks: Any, value: Array, reason: str) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from jempower.base import Status
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
+from jempower.results import Status
 from jempower.shortfalls import census
 
 PANELS_IN_A_ROW, MOST_PANELS = 4, 16

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Model, Quantity, Result, Status
+from jempower.base import Model, Quantity
 from jempower.channels.plans import Plan
 from jempower.numerics.programs import Facts
 from jempower.quantities import box_search, tree
 from jempower.quantities.box_search import Effort
 from jempower.quantities.gaussian import GaussianTree
 from jempower.quantities.sequences import Sequences
+from jempower.results import Result, Status
 from jempower.runtime.executor import Executor
 
 MOST_INPUTS = 1024

@@ -1,6 +1,5 @@
 """Closed-loop empowerment of tables: the capacity from policies to where they lead."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -9,15 +8,17 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks, plot
-from jempower.base import AnyArray, Model, Quantity, Result, Status
+from jempower.base import Model, Quantity
 from jempower.models.layout import Layout
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.numerics.xla import stored
 from jempower.quantities import occupancy, path_trees, policy_search
 from jempower.quantities.nearby import Nearby, padded, skills_of_paths, skills_of_sequences
 from jempower.quantities.policy_search import TAIL, Sizes, World
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.tabular import MergedTable
+from jempower.results import Result, Status
 from jempower.runtime import batching, devices
 from jempower.runtime.methods import OnHost
 
@@ -88,7 +89,7 @@ class ClosedLoop(Quantity):
 def _searched(shared: tuple, member: tuple, _: None, sizes: Sizes, whole: bool) -> tuple:
     key = jax.random.fold_in(checks.as_key(shared[0]), member[1])
     found = policy_search.search(stored(member[0]), key, shared[1], sizes)
-    return found if whole else (dataclasses.replace(found[0], distribution=None),), None
+    return found if whole else (replaced(found[0], distribution=None),), None
 
 
 def _by_trees(
@@ -96,7 +97,7 @@ def _by_trees(
 ) -> tuple:
     key = jax.random.fold_in(checks.as_key(shared[0]), member[1])
     found = path_trees.solve(shared[2], stored(member[0]), key, shared[1], *sizes)
-    return found if whole else (dataclasses.replace(found[0], distribution=None),), None
+    return found if whole else (replaced(found[0], distribution=None),), None
 
 
 class _Search(OnHost):
@@ -168,7 +169,7 @@ class _Search(OnHost):
         listed = self._open_loop(states, tol, whole) if horizon else None
         # Feedback adds nothing where every state on the way is known in advance.
         if listed is not None and (horizon == 1 or nearby.model.transitions.width == 1):
-            return (dataclasses.replace(listed, ceiling=None),)
+            return (replaced(listed, ceiling=None),)
         found, *parts = (self._trees if nearby.has_trees else self._policies)(
             states, key, tol, whole
         )

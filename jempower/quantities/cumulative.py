@@ -9,12 +9,14 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, Model, Quantity, Result, Status, brief, replaced
+from jempower.base import Model, Quantity, brief
 from jempower.channels import solver, stacked
 from jempower.channels.discrete import Table
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.numerics.xla import stored
 from jempower.quantities import occupancy
+from jempower.results import Result, Status
 from jempower.runtime import batching, devices, workers
 from jempower.runtime.methods import OnHost
 

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Model, PyTree
+from jempower.base import Model
 from jempower.channels.sampled import GROUPS
 from jempower.numerics import hashing, programs
+from jempower.numerics.pytrees import PyTree
 from jempower.runtime import kernels
 
 BLOCK, MOST_KINDS = 2**14, 2**10

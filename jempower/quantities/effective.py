@@ -7,10 +7,12 @@ import equinox as eqx
 import numpy as np
 
 from jempower import checks
-from jempower.base import AnyArray, Model, Quantity, Result, brief
+from jempower.base import Model, Quantity, brief
 from jempower.channels import discrete, stacked
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray
 from jempower.quantities import occupancy
+from jempower.results import Result
 from jempower.runtime.methods import OnHost
 
 ENTRIES = 2**22

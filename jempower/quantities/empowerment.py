@@ -6,11 +6,13 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jempower import checks
-from jempower.base import Model, PyTree, Quantity, Result, Status
+from jempower.base import Model, Quantity
 from jempower.channels.plans import Plan
+from jempower.numerics.pytrees import PyTree
 from jempower.quantities import tree
 from jempower.quantities.linearised import Linearised
 from jempower.quantities.open_loop import OpenLoop
+from jempower.results import Result, Status
 from jempower.runtime import devices
 from jempower.runtime.executor import Executor
 from jempower.shortfalls import THIN, shortfalls, warn_once

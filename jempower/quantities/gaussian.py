@@ -1,6 +1,5 @@
 """Open-loop empowerment where each sequence ends in one Gaussian."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, InFloat64, Model, PyTree, Quantity, Status
+from jempower.base import InFloat64, Model, Quantity
 from jempower.channels import mixture as mixtures
 from jempower.channels import own_noise, plans
 from jempower.channels.mixture import Mixture
@@ -23,9 +22,11 @@ from jempower.channels.problem import Context, Problem
 from jempower.models import propagation
 from jempower.numerics.linalg import cholesky
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, PyTree, replaced
 from jempower.quantities import pruning, rounding, tree
 from jempower.quantities.particles import Particles
 from jempower.quantities.sequences import Sequences
+from jempower.results import Status
 from jempower.runtime import kernels
 
 # The bias for each share of the variance that came about nonlinearly. It covered that of particles.
@@ -233,7 +234,7 @@ class GaussianTree(GaussianChannel):
             sequences=kept,
             bias=bias,
         )
-        return dataclasses.replace(mixture, roundoff=roundoff), context
+        return replaced(mixture, roundoff=roundoff), context
 
     def _roundoff(
         self,

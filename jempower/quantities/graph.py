@@ -15,16 +15,18 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Model, PyTree, Quantity, Result, Status, invalidate, join
+from jempower.base import Model, Quantity
 from jempower.channels import discrete, sampled
 from jempower.channels.sampled import GROUPS
 from jempower.numerics import hashing
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import PyTree
 from jempower.quantities import pruning, tree
 from jempower.quantities.particles import Particles
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.survey import Overflow, Survey
 from jempower.quantities.tabular import MergedTable
+from jempower.results import Result, Status, invalidate, join
 from jempower.runtime.executor import put
 from jempower.runtime.methods import OnHost
 

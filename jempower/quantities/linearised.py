@@ -10,13 +10,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jempower import checks
-from jempower.base import AnyArray, Model, Quantity, Result, Status, invalidate, replaced
+from jempower.base import Model, Quantity
 from jempower.channels import solver
 from jempower.channels.water_filling import MOST_TURNED, water_fill
 from jempower.numerics import xla
 from jempower.numerics.linalg import cholesky, invert_triangular, product
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.quantities import rounding, tree
+from jempower.results import Result, Status, invalidate
 
 
 def idle_action(model: Model) -> Array:

@@ -5,9 +5,10 @@ from typing import Any
 import equinox as eqx
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, Quantity
+from jempower.base import Model, Quantity
 from jempower.channels.plans import Plan
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, PyTree
 from jempower.quantities import pruning
 from jempower.quantities.boxed import Boxed
 from jempower.quantities.gaussian import GaussianTree

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree
+from jempower.base import Model
 from jempower.numerics import hashing
+from jempower.numerics.pytrees import AnyArray, PyTree
 from jempower.quantities import rounding, tree
 from jempower.quantities.empowerment import one_state
 from jempower.runtime import kernels

@@ -3,7 +3,6 @@
 All sequences share each sample's noise, so what the actions cannot change adds exactly nothing.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any, ClassVar, NamedTuple
@@ -16,15 +15,17 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, Quantity, Result, Status, invalidate
+from jempower.base import Model, Quantity
 from jempower.channels import bins, sampled
 from jempower.channels.mixture import FARTHEST
 from jempower.numerics import envelope, hashing
 from jempower.numerics.angles import turns
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import AnyArray, PyTree, replaced
 from jempower.numerics.xla import stored
 from jempower.quantities import pruning, rounding, tree
 from jempower.quantities.sequences import Sequences
+from jempower.results import Result, Status, invalidate
 from jempower.runtime import batching
 
 # A state is given at most this many samples, and this many numbers in all their steps.
@@ -178,7 +179,7 @@ class Particles(Quantity):
             is_last=plan == self.ladder[-1],
         )
         status = jnp.where(result.status == Status.CONVERGED, met, result.status)
-        result = dataclasses.replace(result, status=status, sequences=kept)
+        result = replaced(result, status=status, sequences=kept)
         valid = ~hashing.holds_nan(state) & (
             model.sensor_std is None or jnp.all(model.sensor_std > 0)
         )

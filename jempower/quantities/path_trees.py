@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.base import Result
 from jempower.channels import solver
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.xla import stored
 from jempower.quantities.policy_search import TAIL
+from jempower.results import Result
 
 
 def deepest(discount: float) -> int:

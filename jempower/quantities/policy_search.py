@@ -14,11 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jempower.base import AnyArray, Result
 from jempower.channels import solver
 from jempower.channels.discrete import Table, solve_table
 from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import column_sums, dot, stored
+from jempower.results import Result
 
 # The occupancy that is cut off, while searching and at the end.
 ROUGH_TAIL, TAIL = 0.05, 1e-6

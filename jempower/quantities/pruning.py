@@ -10,13 +10,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jempower import checks
-from jempower.base import AnyArray, Model, PyTree, Status
+from jempower.base import Model
 from jempower.channels.mixture import FARTHEST
 from jempower.numerics import hashing
 from jempower.numerics.angles import turns, wrap
+from jempower.numerics.pytrees import AnyArray, PyTree
 from jempower.numerics.xla import near_argmax, stored
 from jempower.quantities import rounding, tree
 from jempower.quantities.tree import Node
+from jempower.results import Status
 
 MAX_HORIZON, MAX_BUDGET = 10_000, 2**14
 # In deviations of the noise, from the nearest prefix that was kept. Dropping a prefix nearer than

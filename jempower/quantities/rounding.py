@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jempower.base import Model, PyTree
+from jempower.base import Model
 from jempower.numerics.angles import turns, wrap
+from jempower.numerics.pytrees import PyTree
 from jempower.numerics.xla import after
 from jempower.quantities import tree
 from jempower.quantities.tree import Node

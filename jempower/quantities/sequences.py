@@ -4,8 +4,8 @@ from typing import Any
 
 import equinox as eqx
 
-from jempower.base import AnyArray
 from jempower.channels.plans import Plan
+from jempower.numerics.pytrees import AnyArray
 from jempower.quantities import tree
 
 

@@ -12,13 +12,14 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import Model, PyTree
+from jempower.base import Model
 from jempower.channels.sampled import GROUPS
 from jempower.models import estimates
 from jempower.models.sparse import compressed
 from jempower.models.tabular import TabularMDP
 from jempower.numerics import hashing
 from jempower.numerics.programs import is_key
+from jempower.numerics.pytrees import PyTree
 from jempower.quantities import tree
 from jempower.quantities.draws import Draws
 from jempower.runtime import kernels

@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 import equinox as eqx
 import numpy as np
 
-from jempower.base import Model, Quantity, Result, Status, join, replaced
+from jempower.base import Model, Quantity
 from jempower.channels import discrete, stacked
+from jempower.numerics.pytrees import replaced
 from jempower.quantities import pruning, reach
 from jempower.quantities.merging import Merger
 from jempower.quantities.sequences import Sequences
 from jempower.quantities.unmerged import UnmergedTable
+from jempower.results import Result, Status, join
 from jempower.runtime import batching
 from jempower.runtime.methods import OnHost
 

@@ -12,10 +12,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jempower import checks
-from jempower.base import Model, PyTree
+from jempower.base import Model
 from jempower.channels.plans import MOST_POOLED_ROWS
 from jempower.models import propagation
 from jempower.numerics.hashing import numbers_of
+from jempower.numerics.pytrees import PyTree
 from jempower.numerics.xla import stored
 
 MAX_SEQUENCES = 2**20

@@ -8,12 +8,14 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jempower import checks
-from jempower.base import AnyArray, Quantity, Result, Status, invalidate
+from jempower.base import Quantity
 from jempower.channels.discrete import DEFAULT_TOL, solve_table, table_information
 from jempower.models.tabular import TabularMDP
+from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import dot
 from jempower.quantities import reach, tree
 from jempower.quantities.sequences import Sequences
+from jempower.results import Result, Status, invalidate
 
 
 def _widths(model: TabularMDP, state: AnyArray, horizon: int) -> tuple[int, ...]:

@@ -15,18 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jempower import checks
-from jempower.base import (
-    PyTree,
-    Quantity,
-    Result,
-    Status,
-    invalidate,
-    join,
-    replaced,
-    widened,
-)
+from jempower.base import Quantity
 from jempower.numerics import envelope, float64
 from jempower.numerics.programs import Facts
+from jempower.numerics.pytrees import PyTree, replaced
+from jempower.results import Result, Status, invalidate, join, widened
 from jempower.runtime import batching, devices, kernels, lanes, pure, workers
 from jempower.runtime.methods import OnHost, Planned
 from jempower.runtime.pure import POLICY, Member, Shared

@@ -6,12 +6,9 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jempower.base import (
-    Model,
-    PyTree,
-    Quantity,
-    Result,
-)
+from jempower.base import Model, Quantity
+from jempower.numerics.pytrees import PyTree
+from jempower.results import Result
 from jempower.runtime import batching
 
 

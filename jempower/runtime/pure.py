@@ -12,16 +12,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jempower import checks
-from jempower.base import (
-    AnyArray,
-    Model,
-    PyTree,
-    Quantity,
-    Result,
-    Status,
-    replaced,
-)
+from jempower.base import Model, Quantity
 from jempower.numerics import envelope, float64
+from jempower.numerics.pytrees import AnyArray, PyTree, replaced
+from jempower.results import Result, Status
 from jempower.runtime import batching
 
 # Among a member's swept values, the name of its own distribution over sequences.

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray
 from jempower.models.capture import Function
 from jempower.models.simulator import Simulator
 from jempower.numerics.angles import wrap
+from jempower.numerics.pytrees import AnyArray
 from jempower.systems.mechanics import TURN, Mechanism, lqr_gains, runge_kutta, sin
 
 # Each action is (share of the greatest torque, whether the balance controller acts).

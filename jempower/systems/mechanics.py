@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.base import AnyArray
 from jempower.models.simulator import Simulator
+from jempower.numerics.pytrees import AnyArray
 
 TURN = 2 * math.pi
 SUBSTEPS = 4
