@@ -15,11 +15,8 @@ if TYPE_CHECKING:
     from jempower import plot as plot
     from jempower import quantities as quantities
     from jempower import systems as systems
-    from jempower.base import AccuracyWarning as AccuracyWarning
     from jempower.base import Model as Model
     from jempower.base import Quantity as Quantity
-    from jempower.base import Result as Result
-    from jempower.base import Status as Status
     from jempower.channels.discrete import capacity as capacity
     from jempower.channels.gaussian import gaussian_mixture_capacity as gaussian_mixture_capacity
     from jempower.channels.plans import Plan as Plan
@@ -38,10 +35,13 @@ if TYPE_CHECKING:
     from jempower.quantities.equivalence import equivalent_actions as equivalent_actions
     from jempower.quantities.outcomes import Channel as Channel
     from jempower.quantities.outcomes import channel as channel
+    from jempower.results import AccuracyWarning as AccuracyWarning
+    from jempower.results import Result as Result
+    from jempower.results import Status as Status
 
 _SUBPACKAGES = ("control", "exploration", "gp", "plot", "quantities", "systems")
 _HOMES = {
-    "AccuracyWarning": "base",
+    "AccuracyWarning": "results",
     "Channel": "quantities.outcomes",
     "channel": "quantities.outcomes",
     "Box": "models.box",
@@ -51,9 +51,9 @@ _HOMES = {
     "Model": "base",
     "Quantity": "base",
     "Plan": "channels.plans",
-    "Result": "base",
+    "Result": "results",
     "Simulator": "models.simulator",
-    "Status": "base",
+    "Status": "results",
     "TabularMDP": "models.tabular",
     "TooLargeError": "checks",
     "capacity": "channels.discrete",

@@ -22,7 +22,6 @@ from jempower.channels.lattice import STRETCH, Lattice, normalised, stretches
 from jempower.channels.mixture import Mixture, overlap_at
 from jempower.channels.plans import BLOCK_ROWS as THREADS
 from jempower.channels.search import Attempt, Overlap, Search, evened
-from jempower.channels.solver import Bounds
 from jempower.channels.tiled import Tiled
 from jempower.numerics import xla
 from jempower.numerics.arithmetic import safe_log
@@ -127,35 +126,23 @@ class Separable(NamedTuple):
         return -self.entropies - lax.fori_loop(0, stretches(self.shape[1]), over_band, 0 * weights)
 
 
-class InBlock(NamedTuple):
-    """A lattice as a block's integrator. Each channel overwrites the one before."""
+def _separable(memory: Memory, rows: int, lattice: Lattice, second: bool) -> Separable:
+    """Each channel overwrites the one before."""
+    mixture = lattice.mixture
 
-    lattice: Lattice
-    memory: Memory
-    rows: int
+    def fill(axis: int, stretch: Array, sums: tuple) -> tuple:
+        index = (_index() + stretch * STRETCH).astype(jnp.float32)
+        offsets = lattice.position(axis, index, second) - _down(mixture.means[axis])
+        density, log = lattice.densities(axis, mixture.along(axis, offsets))
+        density = jnp.where(index < lattice.shape[axis], density, 0)
+        memory[axis][:, _span(stretch)] = density
+        return sums[0] + density.sum(1), sums[1] + (density * log).sum(1)
 
-    def room_for_gap(self, tol: Array) -> Array:
-        return self.lattice.room_for_gap(tol)
-
-    def refine(self, channel: Separable, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
-        return self.lattice.corrected(bounds, self.channel(second=True))
-
-    def channel(self, second: bool = False) -> Separable:
-        lattice, mixture = self.lattice, self.lattice.mixture
-
-        def fill(axis: int, stretch: Array, sums: tuple) -> tuple:
-            index = (_index() + stretch * STRETCH).astype(jnp.float32)
-            offsets = lattice.position(axis, index, second) - _down(mixture.means[axis])
-            density, log = lattice.densities(axis, mixture.along(axis, offsets))
-            density = jnp.where(index < lattice.shape[axis], density, 0)
-            self.memory[axis][:, _span(stretch)] = density
-            return sums[0] + density.sum(1), sums[1] + (density * log).sum(1)
-
-        sums = [
-            lax.fori_loop(0, stretches(n), functools.partial(fill, k), (0 * mixture.active,) * 2)
-            for k, n in enumerate(lattice.shape)
-        ]
-        return Separable(self.memory, self.rows, lattice.shape, *normalised(sums))
+    sums = [
+        lax.fori_loop(0, stretches(n), functools.partial(fill, k), (0 * mixture.active,) * 2)
+        for k, n in enumerate(lattice.shape)
+    ]
+    return Separable(memory, rows, lattice.shape, *normalised(sums))
 
 
 def _overlap(mixture: Mixture, means: Any, active: Any, memory: Memory, rows: int) -> Overlap:
@@ -186,7 +173,8 @@ def _kernel(*refs: Any, rows: int, angles: tuple[bool, ...], images: int) -> Non
     periods = tuple(x if is_angle else None for x, is_angle in zip(turns, angles, strict=True))
     own: Any = tuple(_load(means.at[k], OWN) for k in range(2))
     mixture = Mixture(own, None, periods, _load(active, OWN), 0 * room, images)
-    integrator: Any = InBlock(Lattice(mixture, shape, steps, *errors), memory, rows)
+    lattice = Lattice(mixture, shape, steps, *errors)
+    integrator = Tiled(lattice, functools.partial(_separable, memory, rows))
     search = Search(integrator, _overlap(mixture, means, active, memory, rows), room, tol)
     first = search.first(evened(mixture.active, search.overlap), None)
     last = search.attempts(integrator.channel, first)

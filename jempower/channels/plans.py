@@ -22,7 +22,7 @@ ROUGH_TOL = 0.03
 BLOCK_SPEED = 20
 # What a point costs in tiles, and what their set-up does, in points of a whole lattice.
 TILED_COST, TILED_SETUP = 1.25, 256
-USUAL_LENGTHS = 107, 18  # of the outcomes' cover, in deviations
+USUAL_LENGTHS, WIDE_LENGTHS = (107, 18), (460, 150)  # of the outcomes' cover, in deviations
 # With fewer points for each row, outcomes that stand alone would go unsampled.
 POINTS_PER_ROW = 8
 MOST_POOLED_ROWS = math.isqrt(MAX_ENTRIES // POINTS_PER_ROW)
@@ -334,14 +334,12 @@ def _usual(rows: int, dims: int, shared: bool, tol: float) -> tuple[Plan, ...]:
 def general(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """Plans to try in turn when the outcomes are not known at compile time, cheapest first."""
     rows, dims = mixture.rows, mixture.dims
-    ladder = list(_usual(rows, dims, mixture.shared, max(tol, 1e-4 if dims > 2 else 0)))
-    aims = [(tol, tol / 2.5, tol / 6), (tol / 1.5, tol / 6), (tol / 3,)][
-        len(ladder) + (dims <= 2 and mixture.shared)
-    ]
+    first = _usual(rows, dims, mixture.shared, max(tol, 1e-4 if dims > 2 else 0))
     if dims <= 2 and mixture.shared:
-        ladder.append(_lattice_for(USUAL_LENGTHS[:dims], tol, rows))  # The first may be rougher.
-        ladder = [*_elastic(mixture, tol)[:1]] or ladder
-        ladder.append(_lattice_for((460, 150)[:dims], tol, rows))
+        fine, wide = (_lattice_for(x[:dims], tol, rows) for x in (USUAL_LENGTHS, WIDE_LENGTHS))
+        ladder, aims = [*(_elastic(mixture, tol)[:1] or (*first, fine)), wide], [tol / 3]
+    else:
+        ladder, aims = [*first], [tol / 1.5, tol / 6] if first else [tol, tol / 2.5, tol / 6]
     for aim in aims:
         if points := int(_points(rows, mixture, aim)):
             ladder.append(Plan(points=points, rows=rows))

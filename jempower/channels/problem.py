@@ -1,5 +1,6 @@
 """One Gaussian channel, solved by one plan. Everything here is pure."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jempower.channels.plans import Plan
 from jempower.channels.pooled import Pool
 from jempower.channels.search import Attempt, Integrator, Overlap, Search, WarmStart, evened
 from jempower.channels.solver import Bounds
-from jempower.channels.tiled import Tiled
+from jempower.channels.tiled import Tiled, tiles
 from jempower.numerics.arithmetic import safe_log
 from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.numerics.xla import dot, stored
@@ -122,7 +123,7 @@ def integrator_of(
         return Pool(mixture, plan.points, shares, near), start, overlap
     if isinstance(plan, plans.AtMost):
         needed = Lattice.over(mixture, cover, tuple(plan.needed(cover.lengths, tol)))
-        return Tiled(needed, plan.lattice), start, overlap
+        return Tiled(needed, functools.partial(tiles, plan.lattice)), start, overlap
     return Lattice.over(mixture, cover, plan.lattice), start, overlap
 
 

@@ -4,6 +4,7 @@ One kernel then serves every state, and each pays only for the points that it ne
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower.channels.lattice import STRETCH, Lattice, expected_log, normalised, stretches
-from jempower.channels.solver import Bounds
+from jempower.channels.solver import Bounds, Channel
 from jempower.numerics import xla
 
 
@@ -41,9 +42,34 @@ class Tiles(NamedTuple):
         return -self.entropies - self.scales * expected
 
 
+def tiles(most: tuple[int, ...], lattice: Lattice, second: bool) -> Tiles:
+    """A CPU's channel, with room for so many points on each axis."""
+    means = lattice.mixture.means
+
+    def fill(axis: int, stretch: Array, carry: tuple) -> tuple:
+        index = (jnp.arange(STRETCH) + STRETCH * stretch).astype(means.dtype)
+        offsets = lattice.position(axis, index, second)[:, None] - means[axis]
+        density, log = lattice.densities(axis, lattice.mixture.along(axis, offsets))
+        sums = carry[1] + xla.column_sums(density), carry[2] + xla.column_sums(density * log)
+        return xla.put(carry[0], stretch, density), *sums
+
+    def axis(k: int) -> tuple:
+        nothing = 0 * means[k]
+        # It differs between the lattices, or XLA would fill a third array and copy that twice.
+        filling = means[k, 0] + second
+        empty = jnp.full((most[k] // STRETCH, STRETCH, len(nothing)), filling)
+        count = stretches(lattice.shape[k])
+        return lax.fori_loop(0, count, functools.partial(fill, k), (empty, nothing, nothing))
+
+    (x, *x_sums), (y, *y_sums) = axis(0), axis(1)
+    return Tiles(x, y, lattice.shape, *normalised([x_sums, y_sums]))
+
+
 class Tiled(NamedTuple):
+    """Such a lattice as an integrator, whose channels come from `build(lattice, second)`."""
+
     lattice: Lattice
-    most: tuple[int, ...]  # points on each axis
+    build: Callable[[Lattice, bool], Channel]
 
     @property
     def too_coarse(self) -> Array:
@@ -52,26 +78,8 @@ class Tiled(NamedTuple):
     def room_for_gap(self, tol: Array) -> Array:
         return self.lattice.room_for_gap(tol)
 
-    def refine(self, channel: Tiles, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
-        return self.lattice.corrected(bounds, self.channel(second=True))
+    def channel(self) -> Channel:
+        return self.build(self.lattice, False)
 
-    def channel(self, second: bool = False) -> Tiles:
-        lattice, means = self.lattice, self.lattice.mixture.means
-
-        def fill(axis: int, stretch: Array, carry: tuple) -> tuple:
-            index = (jnp.arange(STRETCH) + STRETCH * stretch).astype(means.dtype)
-            offsets = lattice.position(axis, index, second)[:, None] - means[axis]
-            density, log = lattice.densities(axis, lattice.mixture.along(axis, offsets))
-            sums = carry[1] + xla.column_sums(density), carry[2] + xla.column_sums(density * log)
-            return xla.put(carry[0], stretch, density), *sums
-
-        def axis(k: int) -> tuple:
-            nothing = 0 * means[k]
-            # It differs between the lattices, or XLA would fill a third array and copy that twice.
-            filling = means[k, 0] + second
-            empty = jnp.full((self.most[k] // STRETCH, STRETCH, len(nothing)), filling)
-            count = stretches(lattice.shape[k])
-            return lax.fori_loop(0, count, functools.partial(fill, k), (empty, nothing, nothing))
-
-        (x, *x_sums), (y, *y_sums) = axis(0), axis(1)
-        return Tiles(x, y, lattice.shape, *normalised([x_sums, y_sums]))
+    def refine(self, channel: Channel, bounds: Bounds, tol: Array) -> tuple[Bounds, Array]:
+        return self.lattice.corrected(bounds, self.build(self.lattice, True))
