@@ -6,18 +6,16 @@ so that one product of an [action, action] matrix with an [action, point] one gi
 number of dimensions. The weights are found on one set of points, and scored on others.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jempower.channels.mixture import Mixture
-from jempower.channels.pooled import sobol
+from jempower.channels.point_sets import normal_sets
 from jempower.channels.solver import Bounds
-from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.arithmetic import quick_exp, quick_log
 from jempower.numerics.xla import at_least, dot, stored
 from jempower.runtime import devices
 
@@ -25,8 +23,6 @@ from jempower.runtime import devices
 RADIUS = 16.0
 # The weights are scored on at least and at most so many independent sets.
 SETS, MOST_SETS = 8, 32
-# The leading axes, on which the points are widened so that more of them reach the tails.
-WIDENED = 8
 # A divergence that is off by e leaves the weights about this times e^2 / 2 nats short of the best.
 FLATNESS = 4.0
 # On one set, a row's divergence is off by about this over the root of its size.
@@ -39,22 +35,6 @@ def radius(mixture: Mixture) -> Float[Array, ""]:
     return jnp.where(mixture.turns.any(), jnp.inf, farthest)
 
 
-@functools.lru_cache(maxsize=16)
-def _sets(count: int, dims: int) -> tuple[np.ndarray, np.ndarray]:
-    """Points [set, dim, point] and their masses, with a normal's first two moments exactly."""
-    from scipy.special import ndtri
-
-    z = ndtri([sobol(count, dims, seed) for seed in range(MOST_SETS + 1)])
-    variance = 1 + 1.2 / min(dims, WIDENED)
-    z[:, :WIDENED] *= variance**0.5
-    masses = np.exp(-0.5 * (1 - 1 / variance) * (z[:, :WIDENED] ** 2).sum(1))
-    masses /= masses.sum(1, keepdims=True)
-    z -= z @ masses[..., None]
-    lead = z[:, : count // 8]  # Whitening more axes than this would bias the fourth moments.
-    z[:, : count // 8] = np.linalg.solve(np.linalg.cholesky(lead * masses[:, None] @ lead.mT), lead)
-    return z, masses
-
-
 class Factorised(NamedTuple):
     """The sums of the formula above on one set of points, whose mean is 0."""
 
@@ -63,7 +43,7 @@ class Factorised(NamedTuple):
     masses: Float[Array, " point"]
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        return -dot(safe_log(dot(self.kernel * weights, self.tilts)), self.masses)
+        return -dot(quick_log(dot(self.kernel * weights, self.tilts)), self.masses)
 
 
 class Common(NamedTuple):
@@ -78,11 +58,10 @@ class Common(NamedTuple):
         return 0.15 * tol
 
     def _on(self, kernel: Array, number: Array | int) -> Factorised:
-        z, masses = (
-            jnp.asarray(x, kernel.dtype)[number] for x in _sets(self.size, self.mixture.dims)
-        )
+        sets = normal_sets(MOST_SETS + 1, self.size, self.mixture.dims)
+        z, masses = (jnp.asarray(x, kernel.dtype)[number] for x in sets)
         exponents = dot(self.mixture.means.T * self.mixture.active[:, None], z)
-        return Factorised(kernel, jnp.exp(-at_least(-exponents, -80.0)), masses)
+        return Factorised(kernel, quick_exp(-at_least(-exponents, -80.0)), masses)
 
     def channel(self) -> Factorised:
         return self._on(stored(jnp.exp(-0.5 * self.mixture.separations())), MOST_SETS)

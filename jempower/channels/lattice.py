@@ -20,7 +20,7 @@ from jempower.channels import own_noise
 from jempower.channels.mixture import Mixture
 from jempower.channels.solver import Bounds, Channel
 from jempower.checks import is_traced
-from jempower.numerics.arithmetic import safe_log
+from jempower.numerics.arithmetic import quick_exp, quick_log, safe_log
 from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import at_least, column_sums, dot, stored
 from jempower.runtime import devices
@@ -55,7 +55,7 @@ def alias_error(step: Array) -> Array:
 
 def expected_log(left: Array, right: Array, columns: Array, rows: Array) -> Array:
     """For each action, the mean of log(left @ right) under its densities along the two axes."""
-    return column_sums(dot(safe_log(dot(left, right)), columns) * rows)
+    return column_sums(dot(quick_log(dot(left, right)), columns) * rows)
 
 
 class Separable(NamedTuple):
@@ -79,7 +79,7 @@ class Dense(NamedTuple):
     entropies: Float[Array, " action"]
 
     def divergences(self, weights: Float[Array, " action"]) -> Float[Array, " action"]:
-        log_mixture = safe_log(dot(weights * self.scales, self.densities))
+        log_mixture = quick_log(dot(weights * self.scales, self.densities))
         return -self.entropies - self.scales * dot(self.densities, log_mixture)
 
 
@@ -169,14 +169,14 @@ class Lattice(NamedTuple):
 
         (logs,) = own_noise.exponents(factors, offsets, self.mixture.periods, (1.0,))
         logs = at_least(logs, -40.0)  # A row that misses every point must not sum to 0.
-        densities, ones = jnp.exp(logs), jnp.ones_like(points[0])
+        densities, ones = quick_exp(logs), jnp.ones_like(points[0])
         scales = 1 / dot(densities, ones)
         return Dense(densities, scales, -jnp.log(scales) - scales * dot(densities * logs, ones))
 
     def densities(self, axis: int, offsets: Array) -> tuple[Array, Array]:
         """The shared noise's density at these offsets along one axis, and its log."""
         if not self.mixture.images:
-            return jnp.exp(-0.5 * offsets**2), -0.5 * offsets**2
+            return quick_exp(-0.5 * offsets**2), -0.5 * offsets**2
         density = self.mixture.density(axis, offsets)
         return density, safe_log(density)
 

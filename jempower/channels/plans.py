@@ -13,10 +13,13 @@ import numpy as np
 from jempower import checks
 from jempower.channels import common, lattice
 from jempower.channels.mixture import MAX_DENSE_LATTICE_DIMS, MAX_LATTICE_DIMS, Mixture
+from jempower.channels.point_sets import MOST_REPELLED
 from jempower.checks import MAX_ENTRIES
 from jempower.runtime import devices
 
-FEWEST_POINTS, FEWEST_COMMON = 1024, 256
+FEWEST_POINTS, USUAL_COMMON = 1024, 256
+# In up to so many dimensions, repelled points are as good as twice as many others.
+MOST_EVEN_DIMS = 6
 ROUGH_TOL = 0.03
 # A discount on a lattice in a GPU's block, so that it is chosen wherever it serves.
 BLOCK_SPEED = 20
@@ -187,11 +190,12 @@ def _points(rows: Any, like: Mixture, aim: float, limit: float = MAX_ENTRIES) ->
     return np.where(points >= fewest, points, 0).astype(int)
 
 
-def _common(aim: float) -> int:
+def _common(aim: float, dims: int) -> int:
     """Common points in a set that usually meet `aim`."""
-    return int(
-        FEWEST_COMMON * 4 ** max(math.ceil(math.log(4e-3 / aim, 2.5)), -int(aim >= ROUGH_TOL))
-    )
+    if aim >= ROUGH_TOL:
+        return USUAL_COMMON // 4
+    count = USUAL_COMMON * 4 ** max(math.ceil(math.log(4e-3 / aim, 2.5)), 0)
+    return count // 2 if count <= MOST_REPELLED and dims <= MOST_EVEN_DIMS else count
 
 
 def _microseconds(like: Mixture, rows: Any, points: Any, near: Any, shared: Any, cells: Any) -> Any:
@@ -232,7 +236,8 @@ class Needs(NamedTuple):
             finest = np.array(plan.lattice) * lattice.spacing(np.array(self.aim))
             serves &= (self.lengths <= finest).all(1)
         elif plan.common:
-            serves &= (self.radius <= common.RADIUS) & (plan.common >= _common(self.aim))  # type: ignore[operator]
+            fewest = _common(self.aim, self.like.dims)
+            serves &= (self.radius <= common.RADIUS) & (plan.common >= fewest)  # type: ignore[operator]
         else:
             serves &= plan.points >= _points(bucket(self.distinct, ROW_SIZES), self.like, self.aim)
             serves &= self.crowds <= (plan.neighbours or self.crowds)
@@ -259,7 +264,7 @@ class Needs(NamedTuple):
         penalties = np.full((3, len(rows)), np.inf)
         penalties[0] = np.where(points, np.where(capped, 1e6, 1), np.inf)
         if self.radius is not None:
-            options[1, :, 3] = count = _common(self.aim)
+            options[1, :, 3] = count = _common(self.aim, like.dims)
             fits = rows * np.maximum(rows, max(count, 1)) <= MAX_ENTRIES
             fits &= count * like.dims * common.MOST_SETS <= MAX_ENTRIES // 8
             penalties[1, fits & (self.radius <= common.RADIUS)] = 1
@@ -325,7 +330,7 @@ def _elastic(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
 @functools.lru_cache
 def _usual(rows: int, dims: int, shared: bool, tol: float) -> tuple[Plan, ...]:
     if dims > 2:
-        return (Plan(common=_common(tol), rows=rows),) * shared
+        return (Plan(common=_common(tol, dims), rows=rows),) * shared
     if tol >= ROUGH_TOL:
         return (Plan(lattice=(48, 8 if shared else 16)[:dims], rows=rows),)
     return (_lattice_for(USUAL_LENGTHS[:dims], tol, rows),)
