@@ -31,11 +31,13 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
+
+
 def under_trace() -> bool:
     """Whether a function is being traced, so that even work on constants may be staged."""
-    now = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return now != get_opaque_trace_state()
+    return get_opaque_trace_state() != _UNTRACED
 
 
 @contextlib.contextmanager
@@ -120,6 +122,8 @@ def tolerance(tol: Any, default: float) -> AnyArray:
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
     """An integer that fixes a shape, and so cannot be traced."""
+    if type(value) is int and value >= least:
+        return value
     if is_traced(value):
         raise TypeError(f"{name} fixes array shapes, so it must be static under jit")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -10,7 +10,9 @@ from problems import product_channel, random_mixture
 
 import jempower as jem
 from jempower import gaussian_mixture_capacity as capacity
+from jempower.channels import point_sets
 from jempower.channels.planned import GaussianChannel
+from jempower.numerics import arithmetic
 
 PAIR = np.array([[-1.0], [1.0]]), np.full((2, 1, 1), 0.978694**2)
 
@@ -192,3 +194,30 @@ def test_monte_carlo_is_the_published_algorithm():
 def test_bad_input(means, covariances, options, message):
     with pytest.raises(ValueError, match=message):
         capacity(means, covariances, **options)
+
+
+@pytest.mark.parametrize("dims", [3, 6, 8])
+def test_repelled_points_have_no_bias_and_beat_sobol_points(dims, monkeypatch):
+    """On E max(u.z - 1, 0), a ramp like those that divergences are made of."""
+    exact = math.exp(-0.5) / math.sqrt(2 * math.pi) - math.erfc(0.5**0.5) / 2
+
+    def misses():
+        z, masses = point_sets.normal_sets.__wrapped__(400, 128, dims)
+        return (np.maximum(z.sum(1) / dims**0.5 - 1, 0) * masses).sum(1) - exact
+
+    repelled = misses()
+    monkeypatch.setattr(point_sets, "MOST_REPELLED", 0)
+    assert abs(repelled.mean()) < 0.2 * repelled.std()
+    assert repelled.std() < 0.8 * misses().std()
+
+
+def test_quick_logs_and_exponentials_are_within_a_few_roundings():
+    x = np.float32(np.random.default_rng(0).uniform(-70, 70, 10**5) * np.linspace(0, 1, 10**5) ** 4)
+    wide, allowed = x.astype(float), np.finfo("f").eps * (4 + abs(x))
+    y = np.exp(x)
+    assert (abs(arithmetic.quick_exp(x) / np.exp(wide) - 1) < allowed).all()
+    assert (abs(arithmetic.quick_log(y) - np.log(y.astype(float))) < allowed).all()
+    assert arithmetic.quick_exp(jnp.float32(-1e30)) < 1e-37
+    assert arithmetic.quick_log(jnp.float32(0)) == pytest.approx(arithmetic.safe_log(jnp.zeros(())))
+    slope = jax.grad(lambda x: arithmetic.quick_log(1 + arithmetic.quick_exp(x)))(jnp.float32(0.3))
+    assert slope == pytest.approx(1 / (1 + math.exp(-0.3)), rel=1e-5)

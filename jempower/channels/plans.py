@@ -315,15 +315,20 @@ def usual(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     return _elastic(mixture, tol)[:1] or _usual(mixture.rows, mixture.dims, mixture.shared, tol)
 
 
+@functools.lru_cache
+def _at_most(shape: tuple[int, ...], rows: int) -> AtMost:
+    return AtMost(lattice=shape, rows=rows)
+
+
 def _elastic(mixture: Mixture, tol: float) -> tuple[Plan, ...]:
     """The `AtMost` plans that this device runs well, smallest first."""
     if mixture.dims > 2 or not mixture.shared:
         return ()
     if not devices.in_lockstep():
         suits = mixture.dims == 2 and mixture.rows <= MOST_USUAL_ROWS and tol < ROUGH_TOL
-        return (AtMost(lattice=TILED_LATTICE, rows=mixture.rows),) * suits
+        return (_at_most(TILED_LATTICE, mixture.rows),) * suits
     shapes = HALF_BLOCK_LATTICE, BLOCK_LATTICE
-    found = (AtMost(lattice=shape[: mixture.dims], rows=mixture.rows) for shape in shapes)
+    found = (_at_most(shape[: mixture.dims], mixture.rows) for shape in shapes)
     return tuple(plan for plan in found if fits_a_block(plan, mixture))
 
 

@@ -87,12 +87,19 @@ def scores(counts: Any, truth: Any) -> dict[str, float]:
     """Of the raw frequencies, against the true sparse table. See docs/exploration.md."""
     from scipy.special import xlogy
 
-    estimate = _frequencies(counts, counts.shape[0] // counts.shape[1])
-    true, tried = truth.tocoo(), counts.sum(1) > 0
-    guesses = np.where(tried[true.row], estimate[true.row, true.col], 1 / counts.shape[1])
-    ratios = true.data / np.where(guesses > 0, guesses, true.data)
+    (pairs, states), totals = counts.shape, counts @ np.ones(counts.shape[1])
+    own, true = (np.arange(pairs).repeat(np.diff(x.indptr)) for x in (counts, truth))
+    frequencies, untried = counts.data / totals[own], totals[true] == 0
+    # For each true transition, its frequency. A pair that was never tried stays in place.
+    _, seen, possible = np.intersect1d(
+        own * states + counts.indices, true * states + truth.indices, True, True
+    )
+    matched = 1.0 * (untried & (truth.indices == true // (pairs // states)))
+    matched[possible] = frequencies[seen]
+    guesses = np.where(untried, 1 / states, matched)
+    ratios = truth.data / np.where(guesses > 0, guesses, truth.data)
     return {
-        "entropy": -xlogy(estimate.data, estimate.data).sum(),
-        "distance": np.abs(true.data * np.log(ratios)).sum(),
-        "total_variation": abs(estimate - truth).sum() / (2 * len(tried)),
+        "entropy": -xlogy(frequencies, frequencies).sum(),
+        "distance": np.abs(truth.data * np.log(ratios)).sum(),
+        "total_variation": np.maximum(truth.data - matched, 0).sum() / pairs,
     }

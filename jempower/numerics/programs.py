@@ -41,7 +41,8 @@ class Facts(NamedTuple):
 
 
 def is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    dtype = getattr(x, "dtype", None)
+    return not isinstance(dtype, np.dtype | None) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def digest(arrays: Iterable[Any], text: str = "") -> str:

@@ -6,7 +6,6 @@ import numpy as np
 
 from jempower import checks
 from jempower.base import Model
-from jempower.models.sparse import compressed
 
 
 def require_table(model: Model, name: str) -> None:
@@ -24,16 +23,15 @@ def as_discount(discount: Any) -> float:
     return float(found)
 
 
-def averaging(policy: np.ndarray) -> Any:
-    """The sparse [state, state * action] matrix that takes the mean over each state's actions."""
-    states, actions = policy.shape
-    return compressed((policy.ravel(), np.arange(policy.size), np.arange(states + 1) * actions))
-
-
 def discounted(model: Any, policy: np.ndarray, discount: float) -> Any:
     """The LU factors of I - discount * P, where P is the chain that the policy makes."""
-    from scipy import sparse
+    from scipy.sparse import csc_array
     from scipy.sparse.linalg import splu
 
-    chain = averaging(policy) @ model.transitions.matrix()
-    return splu((sparse.eye_array(len(policy)) - discount * chain).tocsc())
+    table, states = model.transitions.matrix(), np.arange(len(policy))
+    pairs = np.arange(policy.size).repeat(np.diff(table.indptr))
+    chances = policy.ravel()[pairs] * table.data
+    taken = chances != 0
+    entries = np.append(np.ones(len(states)), -discount * chances[taken])
+    rows, columns = (np.append(states, x[taken]) for x in (pairs // policy.shape[1], table.indices))
+    return splu(csc_array((entries, (rows, columns)), shape=(len(states),) * 2))

@@ -36,6 +36,7 @@ PILOT = 64
 # itself. Threads take turns at it, so that its memory is needed once.
 SMALL_ENTRIES, LARGE_ENTRIES = 2**19, 2**24
 _large_kernel = threading.Lock()
+_BLANK = Result(None, None, None)
 
 
 def _flat(tree: PyTree) -> PyTree:
@@ -223,12 +224,25 @@ class Executor:
         for status, remedy in REMEDIES if result.status.any() else ():
             missed = np.flatnonzero(result.status == status)
             if len(missed) and (other := self._other(remedy)):
-                for part in np.split(missed, range(other.chunk, len(missed), other.chunk)):
-                    own = jax.tree.map(lambda x, part=part: x[part], (states, swept, numbers))
-                    with self._setting(remedy):
-                        found = other.batch(*own, weights, condensed)  # type: ignore[call-arg]
-                    result = put(result, part, found)
+                with self._setting(remedy):
+                    # A small job has one thread, and a fallback has no warm starts to keep whole.
+                    spread = remedy == "fallback" and self._is_small and not devices.in_lockstep()
+                    members = states, swept, numbers
+                    for part, found in other._in_parts(members, missed, spread, weights, condensed):
+                        result = put(result, part, found)
         return result
+
+    def _in_parts(self, members: tuple, chosen: np.ndarray, spread: bool, *options: bool) -> list:
+        """The chosen members in batches, each with its results; on all threads, if `spread`."""
+        size = min(self.chunk, -(-len(chosen) // (self.threads if spread else 1)))
+        parts, found = np.split(chosen, range(size, len(chosen), size)), {}
+
+        def work(first: int, stop: int, _: Any) -> None:
+            for k in range(first, stop):
+                found[k] = self.batch(*batching.taken(members, parts[k]), *options)  # type: ignore[call-arg]
+
+        workers.run_chunks(work, len(parts), 1 if spread else len(parts), threads=self.threads)
+        return [(part, found[k]) for k, part in enumerate(parts)]
 
     @contextlib.contextmanager
     def _setting(self, remedy: str) -> Iterator[None]:
@@ -294,10 +308,9 @@ class Executor:
     def _walk(self, batch: batching.Batch, weights: bool) -> Result:
         """Each state by one plan after another, until one is large enough."""
         method, tol, count = self.method, float(self.tol), len(batch.places)
-        blanks = np.full((2, count), np.nan, checks.working_dtype())
-        result = Result(
-            blanks[0], blanks[1], np.full(count, Status.TOO_LARGE, np.int8)
-        )  # until it is solved
+        value, error = np.full((2, count), np.nan, checks.working_dtype())
+        unsolved = np.full(count, Status.TOO_LARGE, np.int8)
+        result = replaced(_BLANK, value=value, error=error, status=unsolved)
         pending = np.arange(count)
         tried: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(count, bool))
         if not isinstance(method, Planned) and self._menu is None:
@@ -360,4 +373,4 @@ def put(whole: Result, members: np.ndarray, part: Result) -> Result:
                 fields[name], new = (widened(x, width, name) for x in (fields[name], new))
             fields[name][members] = new
     whole.error[members] += np.abs(whole.value[members] - part.value)  # if it was narrowed
-    return Result(**fields)
+    return replaced(whole, **fields)

@@ -101,12 +101,14 @@ def run_chunks(
             ended.set()
             raise
 
-    threads, ended, inherited = threads or thread_count(), threading.Event(), with_settings(task)
-    queue: collections.deque[Future[None]] = collections.deque()
-    with progress_bar(total, progress, label) as advance, ThreadPoolExecutor(threads) as pool:
+    ended = threading.Event()
+    with progress_bar(total, progress, label) as advance:
         if 0 < total <= chunk:  # A new thread would cost a small job most of its time.
             with jax.core.eval_context():
                 return task(0)
+        threads, inherited = threads or thread_count(), with_settings(task)
+        pool = ThreadPoolExecutor(threads)
+        queue: collections.deque[Future[None]] = collections.deque()
         try:
             for start in range(0, total, chunk):
                 queue.append(pool.submit(inherited, start))
