@@ -145,11 +145,11 @@ def pruned(large):
 
     return Trial(
         f"{grid.size:,} states",
-        lambda: jem.empowerment_map(model, grid, 5, budget=64),
+        lambda: jem.empowerment_map(model, grid, 5, budget=100),
         whole,
         len(chosen) / grid.size,
         error,
-        f"map {SYSTEMS}:oscillator --noise 0.2 --grid {side} --horizon 5 --budget 64",
+        f"map {SYSTEMS}:oscillator --noise 0.2 --grid {side} --horizon 5 --budget 100",
     )
 
 

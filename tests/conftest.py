@@ -18,7 +18,10 @@ os.environ["MPLBACKEND"] = "agg"
 QUICK = "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_optimize_for_size"
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("XLA_FLAGS", QUICK)
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which fill the cores.
+# These are for the workers. They fill the cores, and compilers make many small allocations.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+MALLOC = "hugetlb=1", "tcache_count=4000", "mxfast=0", "top_pad=67108864"
+os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{x}" for x in MALLOC))
 gc.set_threshold(200_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

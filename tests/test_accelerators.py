@@ -37,7 +37,8 @@ def exact(model, state, horizon, variance=0.0):
     ends = np.array([state], float)
     with jax.enable_x64():
         for _ in range(horizon):
-            ends = np.array([model.step(x, u) for x in ends for u in model.actions])
+            pairs = ends.repeat(model.num_actions, 0), np.tile(model.actions, len(ends))
+            ends = np.array(jax.vmap(model.step)(*pairs))
     noise = np.eye(len(state)) * (model.sensor_std**2 + variance)
     return reference.gaussian_capacity(ends, noise, model.periods)
 
