@@ -29,8 +29,9 @@ from jempower.quantities.sequences import Sequences
 from jempower.results import Status
 from jempower.runtime import kernels
 
-# The bias for each share of the variance that came about nonlinearly. It covered that of particles.
-CURVATURE = 2.0
+# The bias for each share of the variance that came about nonlinearly, and for its root. These
+# covered the true bias of random systems.
+CURVATURE, SKEW = 2.0, 0.25
 # Where a learned model's ignorance adds more nats than this, samples tell no more than moments.
 UNKNOWN = 0.5
 
@@ -54,10 +55,16 @@ def _bias(leaves: tree.Node, covariances: Array, shares: Array, std: Array) -> A
     """About how far, in nats, Gaussians can be from the true outcomes' capacity.
 
     For z + a z^2, whose curved share of the variance is s, the divergence from a Gaussian is 1.5 s.
+    Its skew, of the order of sqrt(s), also moves its tails toward other outcomes or away from them.
     """
+
+    def rms(each: Array) -> Array:
+        alive = ~leaves.failed
+        return jnp.sqrt(jnp.where(alive, each**2, 0).sum() / jnp.maximum(alive.sum(), 1))
+
     variances = covariances.diagonal(0, 1, 2)
-    each = jnp.where(leaves.failed, 0, shares * (variances / (variances + std**2)).max(1))
-    bias = CURVATURE * jnp.sqrt((each**2).sum() / jnp.maximum((~leaves.failed).sum(), 1))
+    own = (variances / (variances + std**2)).max(1)  # The sensor's noise is Gaussian.
+    bias = jnp.maximum(CURVATURE * rms(shares * own), SKEW * rms(jnp.sqrt(shares * own**3)))
     return lax.stop_gradient(jnp.where(leaves.marginal.any(), jnp.inf, bias))
 
 
