@@ -37,6 +37,8 @@ SAMPLE = 512
 TIGHTENING = 1.8
 # On a lattice finer than this, in deviations, the gradient no longer aliases.
 GRADIENT_SPACING = 0.8
+# The fewest common points for a gradient.
+GRADIENT_COMMON = 2048
 
 
 def _crowding(tol: Array, problem: Problem, _: None) -> tuple[Array, None]:
@@ -235,7 +237,7 @@ def _gradient(live: tuple, weights: Array, problem: Problem, tol: Array, ladder:
         if plan.common:
             if not is_last:
                 continue
-            plan = dataclasses.replace(plan, common=8 * plan.common)
+            plan = dataclasses.replace(plan, common=max(8 * plan.common, GRADIENT_COMMON))
         if isinstance(plan, plans.AtMost):  # A loop of unknown length has no gradient.
             plan = plan.fixed(usual=not is_last)
         if plan.lattice:
