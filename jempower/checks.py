@@ -122,8 +122,6 @@ def tolerance(tol: Any, default: float) -> AnyArray:
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
     """An integer that fixes a shape, and so cannot be traced."""
-    if type(value) is int and value >= least:
-        return value
     if is_traced(value):
         raise TypeError(f"{name} fixes array shapes, so it must be static under jit")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -121,9 +121,8 @@ def test_noisy_systems_have_their_true_values(make, state, horizon, truth):
     assert within(jem.empowerment(make(), state, horizon), truth)
 
 
-@pytest.mark.parametrize(
-    "seed", [2, 3, 8, 9, 14, 15, 20, 21, 50092]
-)  # The last is slightly skewed.
+# The last seed's outcomes are slightly skewed.
+@pytest.mark.parametrize("seed", [2, 3, 8, 9, 14, 15, 20, 21, 50092])
 def test_random_noisy_lines_match_their_densities(seed):
     *arguments, exact = problems.noisy_line(seed)
     assert within(jem.empowerment(*arguments, key=seed), exact)

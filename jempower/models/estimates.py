@@ -87,19 +87,18 @@ def scores(counts: Any, truth: Any) -> dict[str, float]:
     """Of the raw frequencies, against the true sparse table. See docs/exploration.md."""
     from scipy.special import xlogy
 
-    (pairs, states), totals = counts.shape, counts @ np.ones(counts.shape[1])
-    own, true = (np.arange(pairs).repeat(np.diff(x.indptr)) for x in (counts, truth))
-    frequencies, untried = counts.data / totals[own], totals[true] == 0
-    # For each true transition, its frequency. A pair that was never tried stays in place.
+    pairs, states = counts.shape
+    estimate, tried = _frequencies(counts, pairs // states), counts.sum(1) > 0
+    own, true = (np.arange(pairs).repeat(np.diff(x.indptr)) for x in (estimate, truth))
     _, seen, possible = np.intersect1d(
-        own * states + counts.indices, true * states + truth.indices, True, True
+        own * states + estimate.indices, true * states + truth.indices, True, return_indices=True
     )
-    matched = 1.0 * (untried & (truth.indices == true // (pairs // states)))
-    matched[possible] = frequencies[seen]
-    guesses = np.where(untried, 1 / states, matched)
+    matched = np.zeros(truth.nnz)  # The estimate of each true transition.
+    matched[possible] = estimate.data[seen]
+    guesses = np.where(tried[true], matched, 1 / states)
     ratios = truth.data / np.where(guesses > 0, guesses, truth.data)
     return {
-        "entropy": -xlogy(frequencies, frequencies).sum(),
+        "entropy": -xlogy(estimate.data, estimate.data).sum(),
         "distance": np.abs(truth.data * np.log(ratios)).sum(),
         "total_variation": np.maximum(truth.data - matched, 0).sum() / pairs,
     }
