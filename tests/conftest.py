@@ -12,6 +12,7 @@ from hypothesis import settings
 import jempower as jem
 from jempower import cli
 from jempower.numerics import xla
+from jempower.runtime import kernels, pure
 
 os.environ["MPLBACKEND"] = "agg"
 # Most of the tests' time goes to tracing and compiling. These settings save a fifth of it.
@@ -37,6 +38,17 @@ def compilation_cache(tmp_path_factory, worker_id):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiler_goes_first(worker_id):
+    """A worker gives way to XLA's compiling threads, which saves a quarter of their time.
+
+    XLA builds a new MLIR context for each fusion that it hands out while the others are busy.
+    """
+    if worker_id != "master" and hasattr(os, "SCHED_IDLE") and not shutil.which("nvidia-smi"):
+        jax.jit(lambda x: x * x + 1)(1.0)  # Their pool starts at the usual priority.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+
 @pytest.fixture(autouse=True)
 def close_figures():
     yield
@@ -51,6 +63,17 @@ def optimised(monkeypatch):
     xla.cpu_options.cache_clear()
     yield
     xla.cpu_options.cache_clear()
+
+
+@pytest.fixture
+def first_plan(monkeypatch):
+    """Traced calls compile only their first plan, for a test whose states need no other.
+
+    A state that does need one is `PLAN_TOO_SMALL`. The kernels are kept from other tests.
+    """
+    walk = pure.walk
+    monkeypatch.setattr(pure, "walk", lambda *arguments: walk(*arguments[:4], sparing=True))
+    monkeypatch.setattr(kernels, "_cache", kernels._cache.copy())
 
 
 @pytest.fixture

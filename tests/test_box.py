@@ -11,7 +11,6 @@ import pytest
 import reference
 
 import jempower as jem
-from jempower.quantities.boxed import Boxed
 
 LINE = jem.Simulator(lambda x, u: x + u, jem.Box(-1, 1), sensor_std=1.0)
 
@@ -56,7 +55,7 @@ def test_six_inputs_beat_their_corners():
     assert first.sequences.shape[1:] == (3, 6)
 
 
-def test_noise_gives_a_lower_bound():
+def test_noise_gives_a_lower_bound(first_plan):
     found = jem.empowerment(
         LINE.replace(actions=jem.Box(-3, 3), sensor_std=0.6, process_std=0.8), [0.0], 1
     )
@@ -64,10 +63,7 @@ def test_noise_gives_a_lower_bound():
     assert found.value == pytest.approx(0.88136, abs=0.01)
 
 
-def test_gradients_and_an_agent(monkeypatch):
-    monkeypatch.setattr(
-        Boxed, "plans", lambda self, *_: self.efforts[:1]
-    )  # The rest never run here.
+def test_gradients_and_an_agent(first_plan):
     model = jem.Simulator(lambda x, u: x + u * jnp.exp(-(x**2)), jem.Box(-1, 1), sensor_std=0.3)
     slope = jax.grad(lambda x: jem.empowerment(model, x, 1).value)(np.array([0.5]))
     ends = jem.empowerment_map(model, [[0.45], [0.55]], 1).value
@@ -129,7 +125,7 @@ def test_channels():
 
 
 @pytest.mark.parametrize("kind", ["table", "simulator"])
-def test_information_under_jit_and_for_each_state(kind):
+def test_information_under_jit_and_for_each_state(kind, first_plan):
     model, states = jem.TabularMDP(problems.tiny_table(0, 3, 2)[0]), np.arange(3)
     if kind == "simulator":
         model, states = (

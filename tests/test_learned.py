@@ -53,7 +53,7 @@ def test_thin_data_is_marked_and_its_value_is_exact():
         assert result.uncertainty[index] == pytest.approx(added, rel=0.02)
 
 
-def test_jit_vmap_and_grad(learned_pendulum):
+def test_jit_vmap_and_grad(learned_pendulum, first_plan):
     plan = jem.Plan(lattice=(48, 16))
 
     def slopes(model):

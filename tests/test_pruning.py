@@ -49,7 +49,7 @@ def test_statuses_in_a_map():
     assert (capped.settings["budget"], "1 lower bounds" in repr(capped)) == (3, True)
 
 
-def test_process_noise_and_gradients():
+def test_process_noise_and_gradients(first_plan):
     def value(std):
         return jem.empowerment(
             walk(process_std=std), [0.0], 12, tol=1e-3, budget=25, plan=jem.Plan(lattice=(48,))

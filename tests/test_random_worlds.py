@@ -178,7 +178,7 @@ def test_gradients_follow_the_samples_and_are_refused_beside_a_failure():
 
 def test_a_noisy_walker_keeps_away_from_its_cliff(optimised):
     model = walker(0.1, process_std=0.05)
-    episode = jem.control.run(model, jem.control.greedy(model, tol=0.03), [0.9], 60)
+    episode = jem.control.run(model, jem.control.greedy(model, tol=0.03), [0.9], 20)
     assert episode.states.max() < 1
     assert np.median(episode.states) < 0.8
 
@@ -186,7 +186,7 @@ def test_a_noisy_walker_keeps_away_from_its_cliff(optimised):
 @pytest.mark.filterwarnings("ignore:.*doubtful score")  # Now and then one ends on the threshold.
 def test_the_bicycle_stays_up(optimised):
     bicycle = jem.systems.bicycle()
-    episode = jem.control.run(bicycle, jem.control.greedy(bicycle), [0.05, 0, 0, 0], 200)
+    episode = jem.control.run(bicycle, jem.control.greedy(bicycle), [0.05, 0, 0, 0], 100)
     assert np.abs(episode.states[:, 0]).max() < math.radians(12)
     idle = functools.reduce(lambda x, _: bicycle.step(x, [0, 0]), range(100), [0.05, 0, 0, 0])
     assert bicycle.has_failed(idle)

@@ -55,7 +55,7 @@ def test_pendulum_under_jit_and_vmap_with_the_model_as_an_argument():
     assert abs(result.value[1] - exact(fine, PENDULUM[1, :2], 3)) <= result.error[1] <= 1e-3
 
 
-def test_intrinsic_reward_inside_a_scan():
+def test_intrinsic_reward_inside_a_scan(first_plan):
     model = jem.systems.pendulum()
 
     def step(state, torque):

@@ -1,6 +1,7 @@
 """What all agents share: an `init`/`step` pair, and a fair choice among scores."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jempower.checks import as_key
+from jempower.checks import as_key, under_trace
 from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import at_least, greatest
+from jempower.results import Status
 
 
 class Decision(NamedTuple):
@@ -60,6 +62,19 @@ class Agent(eqx.Module):
     @abc.abstractmethod
     def step(self, memory: Any, state: Any) -> tuple[Any, Decision]:
         """Choose an action at this state."""
+
+
+def sparingly[Memory](decide: Callable[..., tuple[Memory, Decision]]) -> tuple[Memory, Decision]:
+    """`decide(sparing=False)`, which is compiled only once a decision needs it.
+
+    A sparing decision has only the first of the quantity's plans, and so compiles in half the time.
+    It is the same decision, unless its status is `PLAN_TOO_SMALL`.
+    """
+    if not under_trace():
+        memory, decision = decide(sparing=True)
+        if int(decision.status) != Status.PLAN_TOO_SMALL:
+            return memory, decision
+    return decide(sparing=False)
 
 
 def best(scores: Float[Array, " action"], draw: Array, margin: ArrayLike = 0.0) -> Int[Array, ""]:

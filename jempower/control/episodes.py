@@ -17,6 +17,7 @@ from jempower import __version__, checks, plot, storage
 from jempower.base import Model
 from jempower.checks import as_key
 from jempower.control.agents import Agent
+from jempower.control.greedy import spared
 from jempower.numerics.hashing import named_arrays
 from jempower.numerics.programs import Facts, is_key
 from jempower.numerics.pytrees import AnyArray, PyTree
@@ -144,7 +145,7 @@ def _begin_all(agent: Agent, starts: PyTree, key: Array, numbers: Array) -> tupl
 
 
 @kernels.kernel
-def _stretch(world: Model, agent: Agent, carries: tuple, count: Array, *, code: str) -> tuple:
+def _stretch(world: Model, carries: tuple, count: Array, agent: Agent, *, code: str) -> tuple:
     return batching.each(lambda carry: _steps(world, agent, carry, count, STRETCH), carries)
 
 
@@ -155,11 +156,14 @@ def _on_host(
     records = {}
 
     def work(first: int, stop: int, report: Any) -> None:
-        numbers, parts = np.arange(first, stop), []
+        numbers, parts, acting = np.arange(first, stop), [], spared(agent)
         carries = _begin_all(agent, jax.tree.map(lambda x: x[numbers], starts), key, numbers)
         for done in range(0, steps, STRETCH):
             count = min(STRETCH, steps - done)
-            carries, record = _stretch(world, agent, carries, count, code=facts.digest)
+            go = functools.partial(_stretch, world, carries, count, code=facts.digest)
+            carries, record = go(acting)
+            if acting is not agent and Status.PLAN_TOO_SMALL in np.asarray(record[-1]):
+                carries, record = go(acting := agent)
             parts.append(jax.tree.map(lambda x, count=count: _to_host(x)[:, :count], record))
             report(count / steps * (stop - first))
         records[first] = _joined(parts, 1)

@@ -35,7 +35,7 @@ def _decide(
 
     def ahead(action: Array) -> tuple[tuple[Array, Array], Result]:
         after = model.step(state, action)
-        result = executor.solve(executor.prepare(after), quantity.default_tol, None)
+        result = executor.solve(executor.prepare(after), quantity.default_tol)
         return (result.value, after), result
 
     # Forward mode, since controls are few, and reverse mode would store the whole path.

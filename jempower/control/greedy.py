@@ -1,5 +1,6 @@
 """Control without rewards: take the action whose successor has the highest empowerment."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jaxtyping import Array, ArrayLike
 from jempower import checks
 from jempower.base import Model, Quantity
 from jempower.channels.plans import ROUGH_TOL, Plan
-from jempower.control.agents import Agent, Decision, best, next_draw
+from jempower.control.agents import Agent, Decision, best, next_draw, sparingly
 from jempower.maps.run import empowerment_map
 from jempower.models.box import Box
 from jempower.numerics.pytrees import AnyArray, PyTree, replaced
@@ -61,14 +62,16 @@ def successor_values(
     executor: Executor,
     state: PyTree,
     key: Array,
+    sparing: bool,
     score: Callable[[Result], Array] | None = None,
     moves: tuple[Model, Array] | None = None,
-) -> Result:
-    """Each action's successor's value, averaged over the noise of that step.
+) -> tuple[Result, Array]:
+    """Each action's successor's value, averaged over that step's noise; and if plans were lacking.
 
     All are solved roughly, and then to `tol` only if another might beat the best by that much.
     `score` ranks them otherwise than by value; it must move no more than the value does. With
     `moves`, a model and actions, it is those that move the state, and all are solved to `tol`.
+    Only with `sparing`, which leaves out all plans but the first, can any be lacking.
     """
     model, actions = moves or (executor.model, jnp.asarray(executor.model.actions))
     count, tol = len(actions), float(executor.tol)
@@ -79,8 +82,8 @@ def successor_values(
     flat = jax.tree.map(lambda x: x.reshape(weights.size, *x.shape[2:]), successors)
     prepared = jax.vmap(executor.prepare)(flat)
 
-    def solve(one: tuple, tol: float = tol, most_plans: int | None = None) -> Result:
-        found = executor.solve(one, tol, most_plans)
+    def solve(one: tuple, tol: float = tol, sparing: bool = sparing) -> Result:
+        found = executor.solve(one, tol, sparing)
         return Result(found.value, found.error, found.status, uncertainty=found.uncertainty)
 
     def averaged(found: Result) -> Result:
@@ -89,10 +92,13 @@ def successor_values(
         found = jax.tree.map(lambda x: dot(x.reshape(count, -1), weights[0].astype(x.dtype)), found)
         return replaced(found, status=status)
 
+    def finished(found: Result, needed: Any) -> tuple[Result, Array]:
+        return averaged(found), sparing & (needed & (found.status == Status.PLAN_TOO_SMALL)).any()
+
     planned = isinstance(executor.method, Planned) and not getattr(executor.method, "plan", None)
     if moves or tol >= ROUGH_TOL or not planned:
-        return averaged(batching.each(solve, prepared))
-    solved = batching.each(lambda one: solve(one, ROUGH_TOL, 1), prepared)
+        return finished(batching.each(solve, prepared), True)
+    solved = batching.each(lambda one: solve(one, ROUGH_TOL, True), prepared)
     rough = averaged(solved)
     scores = rough.value if score is None else score(rough)
     leader = jnp.arange(count) == jnp.nanargmax(scores)
@@ -100,7 +106,7 @@ def successor_values(
     failed = (solved.status != Status.CONVERGED).reshape(count, -1).any(1)
     again = (rivals | (leader & (failed | rivals.any()))).repeat(weights.shape[1])
     redo = jax.vmap(lambda needed, one, old: batching.only_if(needed, solve, one, old))
-    return averaged(redo(again, prepared, solved))
+    return finished(redo(again, prepared, solved), again)
 
 
 class Greedy(Agent):
@@ -111,6 +117,7 @@ class Greedy(Agent):
     quantity: Quantity
     weights: tuple[float, ...] = eqx.field(static=True)
     tol: float = eqx.field(static=True)
+    sparing: bool = eqx.field(static=True, default=False)
 
     @checks.standard_promotion()
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
@@ -121,10 +128,16 @@ class Greedy(Agent):
             "tol": self.tol,
             "code": tuple(x.digest for x in facts),
         }
-        return _decide(models, self.quantity, memory, state, **settings)
+        decide = functools.partial(_decide, models, self.quantity, memory, state, **settings)
+        return decide(sparing=True) if self.sparing else sparingly(decide)
 
 
-def _within_box(scores: Callable[[Array], Result], box: Box, key: Array) -> tuple[Array, Result]:
+def spared(agent: Agent) -> Agent:
+    """The agent whose decisions are sparing even under a trace, if it has one; or else itself."""
+    return replaced(agent, sparing=True) if isinstance(agent, Greedy) else agent
+
+
+def _within_box(scores: Callable[[Array], tuple], box: Box, key: Array) -> tuple:
     """Actions and their scores, of the last of several ever smaller samples about the best."""
     shape = np.shape(box.low)
     axes = np.eye(math.prod(shape))
@@ -133,13 +146,12 @@ def _within_box(scores: Callable[[Array], Result], box: Box, key: Array) -> tupl
 
     def narrow(centre: Array, radius: Array) -> tuple[Array, tuple]:
         places = (centre + radius * offsets).clip(-1, 1)
-        found = scores(box.at(places))
-        return places[jnp.argmax(jnp.nan_to_num(found.value, nan=-jnp.inf))], (
-            box.at(places),
-            found,
-        )
+        found, lacking = scores(box.at(places))
+        centre = places[jnp.argmax(jnp.nan_to_num(found.value, nan=-jnp.inf))]
+        return centre, (box.at(places), found, lacking)
 
-    return jax.tree.map(lambda x: x[-1], lax.scan(narrow, jnp.zeros(shape), jnp.array(RADII))[1])
+    *samples, lacking = lax.scan(narrow, jnp.zeros(shape), jnp.array(RADII))[1]
+    return *jax.tree.map(lambda x: x[-1], samples), lacking.any()
 
 
 @kernels.kernel
@@ -152,35 +164,35 @@ def _decide(
     weights: tuple[float, ...],
     tol: float,
     code: tuple[str, ...],
+    sparing: bool,
 ) -> tuple[Array, Decision]:
     (key, draw), (models, state) = next_draw(key), lax.stop_gradient((models, state))
     (own, step), model = jax.random.split(jax.random.fold_in(key, 1)), models[0]
 
-    def scores(actions: Array) -> Result:
+    def scores(actions: Array) -> tuple[Result, Array]:
         moves = None if weights == (1,) and not model.boxed else (model, actions)
+        asked = state, step, sparing, None, moves
         terms = [
-            (
-                weight,
-                successor_values(
-                    Executor(quantity, each, state, tol, own), state, step, None, moves
-                ),
-            )
+            (weight, *successor_values(Executor(quantity, each, state, tol, own), *asked))
             for weight, each in zip(weights, models, strict=True)
             if weight
         ]
-        ranks = jnp.stack([jnp.asarray(RANKS)[x.status] for _, x in terms]).max(0)
-        value, error = sum(w * x.value for w, x in terms), sum(abs(w) * x.error for w, x in terms)
-        return Result(value, error, jnp.asarray(GRAVITY)[ranks])
+        ranks = jnp.stack([jnp.asarray(RANKS)[x.status] for _, x, _ in terms]).max(0)
+        value = sum(w * x.value for w, x, _ in terms)
+        error = sum(abs(w) * x.error for w, x, _ in terms)
+        lacking = jnp.stack([lacking for *_, lacking in terms]).any()
+        return Result(value, error, jnp.asarray(GRAVITY)[ranks]), lacking
 
     if model.boxed:
-        actions, found = _within_box(scores, model.box, step)
+        actions, found, lacking = _within_box(scores, model.box, step)
     else:
-        found = scores(actions := jnp.asarray(model.actions))
+        found, lacking = scores(actions := jnp.asarray(model.actions))
     index = best(found.value, draw, TIE * tol)
     # From a sound state, a successor can be invalid only because the step diverged.
     sound = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state)]).all()
     diverged = (found.status[index] == Status.INVALID_INPUT) & sound
-    status = jnp.where(diverged, Status.DIVERGED, found.status[index]).astype(jnp.int8)
+    status = jnp.where(diverged, Status.DIVERGED, found.status[index])
+    status = jnp.where(lacking, Status.PLAN_TOO_SMALL, status).astype(jnp.int8)
     number = jnp.where(model.boxed, -1, index)
     return key, Decision(actions[index], number, found.value[index], found.error[index], status)
 

@@ -1,5 +1,6 @@
 """Exploring a continuous system by the empowerment of a model that is learned online."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jaxtyping import Array
 
 from jempower import checks
 from jempower.checks import as_key
-from jempower.control.agents import Decision, best, next_draw
+from jempower.control.agents import Decision, best, next_draw, sparingly
 from jempower.control.greedy import successor_values
 from jempower.exploration.outline import outline_of
 from jempower.exploration.tabular import Explorer
@@ -24,7 +25,7 @@ from jempower.numerics.pytrees import replaced
 from jempower.quantities import tree
 from jempower.quantities.empowerment import one_state
 from jempower.quantities.open_loop import OpenLoop
-from jempower.results import Result
+from jempower.results import Result, Status
 from jempower.runtime import kernels
 from jempower.runtime.executor import Executor
 
@@ -46,7 +47,7 @@ class Experience(NamedTuple):
 
 @kernels.kernel
 def _decide(
-    model: LearnedModel, key: Array, state: Array, *, horizon: int
+    model: LearnedModel, key: Array, state: Array, *, horizon: int, sparing: bool
 ) -> tuple[Array, Decision]:
     executor, actions = Executor(OpenLoop(horizon), model, state, TOL), model.actions
     ceiling, first = horizon * np.log(model.num_actions), jnp.zeros(())
@@ -57,12 +58,11 @@ def _decide(
     def optimistic(found: Result) -> Array:
         return ceiling - (ceiling - found.value) * jnp.exp(-(found.uncertainty + first))
 
-    found, (key, draw) = successor_values(executor, state, key, optimistic), next_draw(key)
-    scores = optimistic(found)
+    found, lacking = successor_values(executor, state, key, sparing, optimistic)
+    scores, (key, draw) = optimistic(found), next_draw(key)
     index = best(scores, draw, 1e-4)
-    return key, Decision(
-        actions[index], index, scores[index], found.error[index], found.status[index]
-    )
+    status = jnp.where(lacking, Status.PLAN_TOO_SMALL, found.status[index])
+    return key, Decision(actions[index], index, scores[index], found.error[index], status)
 
 
 class Optimist(Explorer):
@@ -127,7 +127,8 @@ class Optimist(Explorer):
         else:
             # Only the posterior's own doubt draws it on, and its scores are too rough for samples.
             ready = replaced(memory.model.ready(state)[0], support=None, has_limits=False)
-            key, decision = _decide(ready, memory.key, state, horizon=self.horizon)
+            decide = functools.partial(_decide, ready, memory.key, state, horizon=self.horizon)
+            key, decision = sparingly(decide)
         return memory._replace(
             last=(state, np.ravel(actions[int(decision.index)])), key=key
         ), decision

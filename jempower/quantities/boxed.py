@@ -99,7 +99,7 @@ class Boxed(Quantity):
         method = self._of_these(model, state, box_search.as_actions(model, found.places, horizon))
         if model.noisy:
             executor = Executor(method, model, state, tol, key)
-            result = executor.solve(executor.prepare(state), self.default_tol, None)
+            result = executor.solve(executor.prepare(state), self.default_tol)
         else:
             sizes = dataclasses.replace(
                 plan.plan, points=4 * plan.plan.points, common=2 * plan.plan.common

@@ -141,10 +141,10 @@ class Executor:
         one = self._members(state, {}, 0)
         return one, pure.prepare(checks.in_working_precision(self._shared), one)
 
-    def solve(self, prepared: tuple[Member, PyTree], tol: float, most_plans: int | None) -> Result:
-        """The second half, to another tolerance and perhaps by only the first plans."""
+    def solve(self, prepared: tuple[Member, PyTree], tol: float, sparing: bool = False) -> Result:
+        """The second half, to another tolerance and perhaps by only the first plan."""
         shared = checks.in_working_precision(self._shared._replace(tol=np.float64(tol)))
-        return pure.walk(shared, *prepared, tol, most_plans)
+        return pure.walk(shared, *prepared, tol, sparing)
 
     def traced(self, state: PyTree) -> Result:
         """One state's result as JAX arrays. Pure and differentiable."""

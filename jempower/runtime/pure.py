@@ -107,12 +107,13 @@ def _has_gradient(quantity: Quantity) -> bool:
     return type(quantity).with_gradient is not Quantity.with_gradient
 
 
-def walk(
-    shared: Shared, one: Member, problem: PyTree, aim: float, most_plans: int | None = None
-) -> Result:
-    """Try each plan until one is large enough. Pure and differentiable."""
+def walk(shared: Shared, one: Member, problem: PyTree, aim: float, sparing: bool = False) -> Result:
+    """Try each plan until one is large enough. Pure and differentiable.
+
+    With `sparing` there is only the first, and what needs more or a fallback is `PLAN_TOO_SMALL`.
+    """
     quantity = shared.quantity
-    plans = quantity.plans(problem, aim)[:most_plans]
+    plans = quantity.plans(problem, aim)[: 1 if sparing else None]
 
     def solve(plan: Any, operand: tuple) -> Result:
         return _typed(operand[0].solve(operand[1], plan, operand[2], None)[0])
@@ -132,7 +133,9 @@ def walk(
     if own_gradient:
         result = quantity.with_gradient(problem, result, lax.stop_gradient(shared.tol), plans)
     result = trimmed(result, quantity)
-    if quantity.fallback is not None and most_plans is None:
+    if quantity.fallback is not None and sparing:
+        result = replaced(result, status=jnp.where(deferred, Status.PLAN_TOO_SMALL, result.status))
+    elif quantity.fallback is not None:
         old, other = result, quantity.fallback
         tol = shared.tol if shared.fallback_tol is None else shared.fallback_tol
         aim = aim if shared.fallback_tol is None else other.default_tol
