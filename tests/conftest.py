@@ -1,8 +1,10 @@
 import gc
 import math
 import os
+import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import jax
 import problems
@@ -15,14 +17,11 @@ from jempower.numerics import xla
 from jempower.runtime import kernels, pure
 
 os.environ["MPLBACKEND"] = "agg"
-# Most of the tests' time goes to tracing and compiling. These settings save a fifth of it.
-QUICK = "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_optimize_for_size"
-if not shutil.which("nvidia-smi"):
-    os.environ.setdefault("XLA_FLAGS", QUICK)
-# These are for the workers. They fill the cores, and compilers make many small allocations.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-MALLOC = "hugetlb=1", "tcache_count=4000", "mxfast=0", "top_pad=67108864"
-os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{x}" for x in MALLOC))
+HAS_GPU = bool(shutil.which("nvidia-smi"))
+for setting in shlex.split(Path(__file__).with_name("quick.env").read_text(), comments=True):
+    name, value = setting.split("=", 1)
+    if not (HAS_GPU and name == "XLA_FLAGS"):
+        os.environ.setdefault(name, value)
 gc.set_threshold(200_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -44,7 +43,7 @@ def compiler_goes_first(worker_id):
 
     XLA builds a new MLIR context for each fusion that it hands out while the others are busy.
     """
-    if worker_id != "master" and hasattr(os, "SCHED_IDLE") and not shutil.which("nvidia-smi"):
+    if worker_id != "master" and hasattr(os, "SCHED_IDLE") and not HAS_GPU:
         jax.jit(lambda x: x * x + 1)(1.0)  # Their pool starts at the usual priority.
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 

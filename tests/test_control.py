@@ -15,7 +15,6 @@ from scipy import optimize
 import jempower as jem
 from jempower.channels.water_filling import water_fill
 from jempower.control.agents import best
-from jempower.control.greedy import spared
 from jempower.systems.acrobot import SWING_UP
 from jempower.systems.pendulum import swing_up_cost
 
@@ -90,20 +89,6 @@ def test_own_loops_scans_and_batches_agree():
     assert agent.step(agent.init(), [0.0])[1].action == 1
     with pytest.warns(jem.AccuracyWarning, match="1 of 1 decisions.*NaN"):
         assert np.isnan(jem.control.run(model, agent, [12.0], 1).scores).all()
-
-
-def test_more_plans_are_compiled_once_a_decision_needs_them():
-    """The outcomes spread with the distance from 0, until the first lattice is too coarse."""
-    model = jem.Simulator(lambda x, u: x + u * (1 + abs(x)), [0.0, 0.2], sensor_std=0.5)
-    agent = jem.control.greedy(model, 1, tol=0.03)
-    episode = jem.control.run(model, agent, [0.0], 55)
-    gaps = 0.2 * (1 + episode.states[1:, 0])
-    exact = [reference.gaussian_capacity([[0], [min(x, 9)]], [[0.25]]) for x in gaps]
-    assert not episode.status.any()
-    assert (abs(episode.scores - exact) <= episode.errors + 1e-6).all()
-    hasty = spared(agent).step(agent.init(), [1e3])[1]
-    assert hasty.status == jem.Status.PLAN_TOO_SMALL
-    assert agent.step(agent.init(), [1e3])[1].score == pytest.approx(math.log(2), abs=0.03)
 
 
 def test_process_noise_gives_the_expected_empowerment():

@@ -186,7 +186,7 @@ def test_a_noisy_walker_keeps_away_from_its_cliff(optimised):
 @pytest.mark.filterwarnings("ignore:.*doubtful score")  # Now and then one ends on the threshold.
 def test_the_bicycle_stays_up(optimised):
     bicycle = jem.systems.bicycle()
-    episode = jem.control.run(bicycle, jem.control.greedy(bicycle), [0.05, 0, 0, 0], 100)
+    episode = jem.control.run(bicycle, jem.control.greedy(bicycle, tol=0.03), [0.05, 0, 0, 0], 100)
     assert np.abs(episode.states[:, 0]).max() < math.radians(12)
     idle = functools.reduce(lambda x, _: bicycle.step(x, [0, 0]), range(100), [0.05, 0, 0, 0])
     assert bicycle.has_failed(idle)

@@ -102,6 +102,31 @@ def test_one_state_jit_a_map_a_store_and_an_agent(quantity, exact, tmp_path):
     assert episode.states["strokes"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("start", [0.0, 9.0])
+def test_an_agent_compiles_later_plans_once_a_decision_needs_them(start):
+    """Below 8 the first plan is exact, since the third action leaves the variance as it is."""
+    traced = []
+
+    class Noted(Spread):
+        def solve(self, problem, plan, tol, warm_start):
+            traced.append(plan)
+            return Spread.solve(self, problem, plan, tol, warm_start)
+
+    def step(x, u):
+        return x + jnp.where(x > 8, u + u**2, u) / 100
+
+    model = jem.Simulator(step, [-1.0, 1.0, 1.5**0.5], sensor_std=1)
+    agent = jem.control.greedy(model, quantity=Noted(0.01))
+    exact = math.log1p(np.var(model.actions + (start > 8) * model.actions**2)) / 2
+    for decide in (
+        lambda: agent.step(agent.init(), [start])[1].score,
+        lambda: jem.control.run(model, agent, [start], 55).scores,
+    ):
+        traced.clear()
+        assert decide() == pytest.approx(exact, abs=1e-3)
+        assert (3 in traced) == (start > 8)
+
+
 def test_a_new_quantity_of_a_built_in_model():
     model = jem.Simulator(lambda x, u, k: x + k * u, [-1.0, 0, 1], sensor_std=1, params=1.0)
     sweep = {"params": [1.0, 2.0]}

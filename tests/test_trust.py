@@ -32,7 +32,7 @@ def test_a_point_mass_in_six_dimensions():
 
 @pytest.mark.parametrize("horizon", [1, 3])
 def test_a_sensor_of_many_pixels(horizon):
-    model = line(jnp.add, 0.05, sensor=lambda x: jax.nn.one_hot(jnp.round(x[0]), 400))
+    model = line(jnp.add, 0.05, sensor=lambda x: jax.nn.one_hot(jnp.round(x[0]).astype(int), 400))
     assert is_right(jem.empowerment(model, [5.0], horizon), math.log(2 * horizon + 1))
 
 
