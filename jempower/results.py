@@ -1,6 +1,9 @@
 """What every computation returns: values with their errors and statuses."""
 
 import enum
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -171,3 +174,10 @@ def join(parts: list[Result]) -> Result:
 
         parts = list(map(widen, parts))
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+
+def unit_of(settings: Mapping[str, Any], bits: bool = False) -> tuple[str, float]:
+    """The unit to show a map in, and the factor to it. Rewards have no form in bits."""
+    if settings.get("reward", "None") != "None" or settings.get("weight", 1) != 1:
+        return "reward units", 1.0
+    return ("bits", 1 / math.log(2)) if bits else ("nats", 1.0)

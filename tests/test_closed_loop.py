@@ -122,10 +122,12 @@ def test_the_command_reaches_each_quantity(command, tmp_path):
     for name, more in itertools.zip_longest(
         ["cumulative", "closed-loop", "effective"], ["--reward reward.csv"], fillvalue=""
     ):
-        code, out, _ = command(f"map maze.txt --quantity {name} --discount 0.5 {more}")
+        code, out, _ = command(f"map maze.txt --quantity {name} --discount 0.5 --bits {more}")
         settings = jem.load_map("maze.nc").settings
         assert (code, settings["quantity"], settings["discount"]) == (0, f"{name} empowerment", 0.5)
         assert "discount 0.5" in out
+        most = jem.load_map("maze.nc").value.max()
+        assert (f"{most:.4f} reward units" if more else f"{most / math.log(2):.4f} bits") in out
     assert command("control maze.txt --quantity cumulative --start 0 --steps 3")[0] == 0
     assert (
         "--discount goes with --quantity closed-loop" in command("map maze.txt --discount 0.5")[2]

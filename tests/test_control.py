@@ -106,6 +106,27 @@ def test_process_noise_gives_the_expected_empowerment():
     assert decision.score == pytest.approx(np.average(values, weights=weights), abs=1e-3)
 
 
+def test_the_winner_is_solved_to_tol_even_after_the_rough_leader_falls():
+    """To the right the Gaussians miss a cliff, and to the left they miss a bend."""
+
+    def step(s, u):
+        far = s[0] + jnp.where(s[0] > 0, 0.6 * u, 0.3 * u + 0.8 * (s[0] + 10) ** 2)
+        return jnp.array([jnp.where(abs(s[0]) < 1, 10 * u, far), 0.0])
+
+    model = jem.Simulator(
+        step,
+        [-1.0, 1.0],
+        sensor=lambda s: s[:1],
+        sensor_std=0.2,
+        process_std=lambda s, u: jnp.array([0.2 * (abs(s[0]) > 1), 1.5 * (s[0] > 1)]),
+        terminal=lambda s: abs(s[1]) > 1,
+    )
+    agent = jem.control.greedy(model, 2)
+    decision = agent.step(agent.init(), [0.0, 0.0])[1]
+    assert (decision.action, decision.status) == (-1, jem.Status.CONVERGED)
+    assert decision.error <= 0.01
+
+
 def test_ties_are_fair_and_nan_is_never_picked():
     scores, draws = jnp.array([np.nan, -2, -1.0001, -1, np.nan, -1]), (np.arange(300) + 0.5) / 300
     picks = jax.vmap(lambda draw: best(scores, draw, 1e-3))(draws)

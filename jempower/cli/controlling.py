@@ -16,6 +16,7 @@ from jempower.control.episodes import FORMAT
 from jempower.numerics.hashing import named_arrays
 from jempower.plot.episodes import curves
 from jempower.quantities import Cumulative, Linearised
+from jempower.results import unit_of
 from jempower.systems.acrobot import SWING_UP
 
 # What each built-in system needs to reach its upright state.
@@ -35,7 +36,7 @@ def _agent(model: Model, request: Request) -> control.Agent:
     if not isinstance(quantity, Linearised):
         return control.greedy(model, quantity=quantity, tol=request.tol)
     if request.tol is not None:
-        raise ValueError("--tol does not apply with --power")
+        raise ValueError("--tol does not apply with --power, which is the cart-pole's default")
     return control.gradient(model, quantity.horizon, power=request.power)  # type: ignore[arg-type]
 
 
@@ -101,9 +102,12 @@ def run(request: Request) -> None:
         output.save_picture(_picture(episode), files[1], FORMAT)
         if request.animate:
             output.save_animation(plot.animation(episode), files[2], FORMAT)
+    unit = unit_of({k: x for k in ("reward", "weight") if (x := getattr(request, k)) is not None})[
+        0
+    ]
     first, last = (f"{x:.4f}" if math.isfinite(x) else "no value" for x in episode.scores[[0, -1]])
     print(f"{model.name}: {steps:,} steps, {seconds:.1f} s")
     ends = (_describe(model, jax.tree.map(lambda x, k=k: x[k], episode.states)) for k in (0, -1))
     print("from {} to {}".format(*ends))
-    print(f"empowerment: {first} after the first step, {last} after the last, in nats")
+    print(f"empowerment: {first} after the first step, {last} after the last, in {unit}")
     print(f"wrote {' and '.join(map(str, paths))}")

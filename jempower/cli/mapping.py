@@ -3,8 +3,6 @@
 import contextlib
 import time
 
-import numpy as np
-
 from jempower import storage
 from jempower.base import Model
 from jempower.cli import models, options, output, quantities
@@ -14,6 +12,7 @@ from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap, Summary
 from jempower.maps.run import empowerment_map
 from jempower.plot.maps import can_draw
+from jempower.results import unit_of
 from jempower.runtime import hosts
 from jempower.shortfalls import shortfalls
 
@@ -48,7 +47,7 @@ def _place(result: EmpowermentMap, index: tuple) -> str:
 
 
 def _report(result: EmpowermentMap, found: Summary, seconds: float, bits: bool) -> str:
-    unit, scale = ("bits", 1 / np.log(2)) if bits else ("nats", 1.0)
+    unit, scale = unit_of(result.settings, bits)
     span = "horizon" if "horizon" in result.settings else "discount"
     return (
         f"{result.settings['model']}: {' x '.join(map(str, result.value.shape))} states, "

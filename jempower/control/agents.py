@@ -50,7 +50,9 @@ class Agent(eqx.Module):
 
     def __repr__(self) -> str:
         shown = [
-            f"{key}={x!r}" for key, x in vars(self).items() if isinstance(x, int | float | str)
+            f"{key}={x!r}"
+            for key, x in vars(self).items()
+            if isinstance(x, int | float | str) and x is not False
         ]
         model = [repr(x) for key, x in vars(self).items() if key == "model"]
         return f"{type(self).__name__}({', '.join(model + shown)})"

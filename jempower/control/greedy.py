@@ -98,15 +98,26 @@ def successor_values(
     planned = isinstance(executor.method, Planned) and not getattr(executor.method, "plan", None)
     if moves or tol >= ROUGH_TOL or not planned:
         return finished(batching.each(solve, prepared), True)
-    solved = batching.each(lambda one: solve(one, ROUGH_TOL, True), prepared)
-    rough = averaged(solved)
-    scores = rough.value if score is None else score(rough)
-    leader = jnp.arange(count) == jnp.nanargmax(scores)
-    rivals = ~leader & ~(scores + rough.error <= jnp.nanmax(scores) + tol)
-    failed = (solved.status != Status.CONVERGED).reshape(count, -1).any(1)
-    again = (rivals | (leader & (failed | rivals.any()))).repeat(weights.shape[1])
-    redo = jax.vmap(lambda needed, one, old: batching.only_if(needed, solve, one, old))
-    return finished(redo(again, prepared, solved), again)
+
+    def pending(solved: Result, done: Array) -> Array:
+        found = averaged(solved)
+        scores = found.value if score is None else score(found)
+        leader = jnp.arange(count) == jnp.nanargmax(scores)
+        rivals = ~leader & ~(scores + found.error <= jnp.nanmax(scores) + tol)
+        failed = (solved.status != Status.CONVERGED).reshape(count, -1).any(1)
+        return (rivals | (leader & (failed | rivals.any()))).repeat(weights.shape[1]) & ~done
+
+    def refine(carry: tuple[Result, Array, Array]) -> tuple[Result, Array, Array]:
+        """A leader may fall once it is solved to `tol`, and another then take its place."""
+        solved, done, wanted = carry
+        redo = jax.vmap(lambda needed, one, old: batching.only_if(needed, solve, one, old))
+        solved, done = redo(wanted, prepared, solved), done | wanted
+        return solved, done, pending(solved, done)
+
+    rough = batching.each(lambda one: solve(one, ROUGH_TOL, True), prepared)
+    none = jnp.zeros(weights.size, bool)
+    first = rough, none, pending(rough, none)
+    return finished(*lax.while_loop(lambda carry: carry[2].any(), refine, first)[:2])
 
 
 class Greedy(Agent):

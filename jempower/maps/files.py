@@ -12,7 +12,7 @@ from jempower import storage
 from jempower.maps.grid import Grid
 from jempower.maps.result import EmpowermentMap
 from jempower.models.layout import Layout
-from jempower.results import Status
+from jempower.results import Status, unit_of
 
 FORMAT, FORMAT_VERSION = "jempower map", 1
 # The status, in a store, of a state that is still to be computed.
@@ -40,9 +40,10 @@ def to_dataset(result: EmpowermentMap) -> xr.Dataset:
         "flag_values": np.array(list(Status), np.int8),
         "flag_meanings": " ".join(status.name for status in Status),
     }
+    units = unit_of(settings)[0]
     variables: dict[str, tuple] = {
-        "value": (dims, result.value, {"long_name": settings["quantity"], "units": "nats"}),
-        "error": (dims, result.error, {"long_name": "numerical error", "units": "nats"}),
+        "value": (dims, result.value, {"long_name": settings["quantity"], "units": units}),
+        "error": (dims, result.error, {"long_name": "numerical error", "units": units}),
         "status": (dims, result.status, flags),
     }
     if result.uncertainty is not None:

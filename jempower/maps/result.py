@@ -14,7 +14,7 @@ from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.layout import Layout
 from jempower.numerics.pytrees import AnyArray
-from jempower.results import MOST_UNCERTAINTY, Estimate, Status
+from jempower.results import MOST_UNCERTAINTY, Estimate, Status, unit_of
 from jempower.shortfalls import census
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ class EmpowermentMap(Estimate):
             return f"EmpowermentMap(shape={self.value.shape}, traced)"
         values = "no values"
         if found := self.summary():
-            values = f"{found.least:.4f} to {found.most:.4f} nats, error at most {found.error:.2g}"
+            span = f"{found.least:.4f} to {found.most:.4f} {unit_of(self.settings)[0]}"
+            values = f"{span}, error at most {found.error:.2g}"
         return f"EmpowermentMap(shape={self.value.shape}, {values}, {self.tally()})"
 
     def summary(self) -> Summary | None:

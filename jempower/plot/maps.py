@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from jempower.plot.cells import draw_panels
 from jempower.plot.style import COLOURS, LITERAL
-from jempower.results import Status
+from jempower.results import Status, unit_of
 from jempower.shortfalls import census
 
 PANELS_IN_A_ROW, MOST_PANELS = 4, 16
@@ -143,9 +143,9 @@ def empowerment_map(
     if len(axes) != len(names):
         raise ValueError(f"expected one axes for each of the panels {names}, got {len(axes)}")
 
-    scale = 1 / math.log(2) if bits else 1
+    unit, scale = unit_of(settings, bits)
     label = f"{settings['horizon']}-step " if "horizon" in settings else ""
-    label += f"{settings['quantity']} ({'bits' if bits else 'nats'})"
+    label += f"{settings['quantity']} ({unit})"
     if grid is not None:
         _draw_map(axes, result, scale, label)
     elif layout is not None:

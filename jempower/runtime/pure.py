@@ -134,7 +134,8 @@ def walk(shared: Shared, one: Member, problem: PyTree, aim: float, sparing: bool
         result = quantity.with_gradient(problem, result, lax.stop_gradient(shared.tol), plans)
     result = trimmed(result, quantity)
     if quantity.fallback is not None and sparing:
-        result = replaced(result, status=jnp.where(deferred, Status.PLAN_TOO_SMALL, result.status))
+        status = jnp.where(deferred, jnp.int8(Status.PLAN_TOO_SMALL), result.status)
+        result = replaced(result, status=status)
     elif quantity.fallback is not None:
         old, other = result, quantity.fallback
         tol = shared.tol if shared.fallback_tol is None else shared.fallback_tol
