@@ -30,7 +30,7 @@ from jempower.results import Status
 from jempower.runtime import kernels
 
 # The bias for each share of the variance that came about nonlinearly, and for its root. These
-# covered the true bias of random systems.
+# covered the true bias of random systems in one and two dimensions.
 CURVATURE, SKEW = 2.0, 0.25
 # Where a learned model's ignorance adds more nats than this, samples tell no more than moments.
 UNKNOWN = 0.5
