@@ -57,7 +57,7 @@ def close_figures():
 
 @pytest.fixture
 def optimised(monkeypatch):
-    """The library's own compiler options, for a test that runs for longer than it compiles."""
+    """The library's own level of optimisation, in place of the tests' quick one."""
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     xla.cpu_options.cache_clear()
     yield

@@ -42,7 +42,7 @@ def test_the_pendulum_swings_up_and_stays(optimised):
     assert one.plot()[0].lines[0].get_ydata() == pytest.approx(np.cos(one.states[:, 0]), abs=1e-6)
 
 
-def test_it_does_so_on_a_model_learned_from_no_data(optimised):
+def test_it_does_so_on_a_model_learned_from_no_data():
     """Once the model is sure, the optimistic explorer is the greedy controller on it."""
     explorer = jem.exploration.optimistic(PENDULUM.replace(step=lambda *_: 1 / 0))
     result = jem.exploration.run(

@@ -176,7 +176,7 @@ def test_gradients_follow_the_samples_and_are_refused_beside_a_failure():
     assert executor.method.lacks_gradient(problems, 0.01).tolist() == [False, True]
 
 
-def test_a_noisy_walker_keeps_away_from_its_cliff(optimised):
+def test_a_noisy_walker_keeps_away_from_its_cliff():
     model = walker(0.1, process_std=0.05)
     episode = jem.control.run(model, jem.control.greedy(model, tol=0.03), [0.9], 20)
     assert episode.states.max() < 1
@@ -184,7 +184,7 @@ def test_a_noisy_walker_keeps_away_from_its_cliff(optimised):
 
 
 @pytest.mark.filterwarnings("ignore:.*doubtful score")  # Now and then one ends on the threshold.
-def test_the_bicycle_stays_up(optimised):
+def test_the_bicycle_stays_up():
     bicycle = jem.systems.bicycle()
     episode = jem.control.run(bicycle, jem.control.greedy(bicycle, tol=0.03), [0.05, 0, 0, 0], 100)
     assert np.abs(episode.states[:, 0]).max() < math.radians(12)

@@ -35,7 +35,7 @@ GYM = {
 
 @quietly
 @pytest.mark.parametrize("name", GYM)
-def test_gymnasium_logs_give_the_true_map(command, name, optimised):
+def test_gymnasium_logs_give_the_true_map(command, name):
     columns, noise, options, true, reach = GYM[name]
     gym_logs.record(name, columns.split(","), "log.csv", 3, **options)
     assert command(f"fit log.csv --state {columns} --action action --noise {noise}")[0] == 0
