@@ -178,6 +178,6 @@ def join(parts: list[Result]) -> Result:
 
 def unit_of(settings: Mapping[str, Any], bits: bool = False) -> tuple[str, float]:
     """The unit to show a map in, and the factor to it. Rewards have no form in bits."""
-    if settings.get("reward", "None") != "None" or settings.get("weight", 1) != 1:
+    if "reward" in settings and (settings["reward"], settings.get("weight", 1)) != ("None", 1):
         return "reward units", 1.0
     return ("bits", 1 / math.log(2)) if bits else ("nats", 1.0)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jempower import checks, control, plot, storage
-from jempower.base import Model
+from jempower.base import Model, Quantity
 from jempower.cli import models, options, output, quantities
 from jempower.cli.options import Request
 from jempower.control.episodes import FORMAT
@@ -29,8 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _agent(model: Model, request: Request) -> control.Agent:
-    quantity = quantities.of(request, 3)
+def _agent(model: Model, quantity: Quantity, request: Request) -> control.Agent:
     if isinstance(quantity, Cumulative):
         return control.follow(model, quantity, tol=request.tol)
     if not isinstance(quantity, Linearised):
@@ -40,11 +39,11 @@ def _agent(model: Model, request: Request) -> control.Agent:
     return control.gradient(model, quantity.horizon, power=request.power)  # type: ignore[arg-type]
 
 
-def _picture(episode: control.Episode) -> Any:
+def _picture(episode: control.Episode, unit: str) -> Any:
     from matplotlib import pyplot
 
     if episode.world.state_ndim != 1 or episode.states.shape[1] < 2:
-        return episode.plot()
+        return plot.episode(episode, score=f"empowerment ({unit})")
     dims = episode.states.shape[1]
     rows = len(curves(episode)) + 2
     figure = pyplot.figure(figsize=(12, 1 + 1.3 * rows), layout="constrained")
@@ -93,18 +92,19 @@ def run(request: Request) -> None:
     paths = [out, out.with_suffix(".png"), *filter(None, [request.animate])]
     output.require_replaceable(FORMAT, request.force, *paths)
 
+    quantity = quantities.of(request, 3)
+    unit = unit_of(quantity.describe() if isinstance(quantity, Cumulative) else {})[0]
+
     with output.remarks(), contextlib.ExitStack() as stack:
         files = [stack.enter_context(storage.replacing(path)) for path in paths]
         began = time.perf_counter()
-        episode = control.run(model, _agent(model, request), start, steps, key=request.seed)
+        agent = _agent(model, quantity, request)
+        episode = control.run(model, agent, start, steps, key=request.seed)
         seconds = time.perf_counter() - began
         episode.save(files[0])
-        output.save_picture(_picture(episode), files[1], FORMAT)
+        output.save_picture(_picture(episode, unit), files[1], FORMAT)
         if request.animate:
             output.save_animation(plot.animation(episode), files[2], FORMAT)
-    unit = unit_of({k: x for k in ("reward", "weight") if (x := getattr(request, k)) is not None})[
-        0
-    ]
     first, last = (f"{x:.4f}" if math.isfinite(x) else "no value" for x in episode.scores[[0, -1]])
     print(f"{model.name}: {steps:,} steps, {seconds:.1f} s")
     ends = (_describe(model, jax.tree.map(lambda x, k=k: x[k], episode.states)) for k in (0, -1))

@@ -1,6 +1,7 @@
 """What all agents share: an `init`/`step` pair, and a fair choice among scores."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,10 +50,11 @@ class Agent(eqx.Module):
         cls.__hash__ = object.__hash__  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
+        hidden = [field.name for field in dataclasses.fields(self) if not field.repr]
         shown = [
             f"{key}={x!r}"
             for key, x in vars(self).items()
-            if isinstance(x, int | float | str) and x is not False
+            if isinstance(x, int | float | str) and key not in hidden
         ]
         model = [repr(x) for key, x in vars(self).items() if key == "model"]
         return f"{type(self).__name__}({', '.join(model + shown)})"
@@ -69,7 +71,7 @@ class Agent(eqx.Module):
 def sparingly[Memory](decide: Callable[..., tuple[Memory, Decision]]) -> tuple[Memory, Decision]:
     """`decide(sparing=False)`, which is compiled only once a decision needs it.
 
-    A sparing decision has only the first of the quantity's plans, and so compiles in half the time.
+    A sparing decision has only the first of the quantity's plans, and so compiles sooner.
     It is the same decision, unless its status is `PLAN_TOO_SMALL`.
     """
     if not under_trace():

@@ -128,7 +128,7 @@ class Greedy(Agent):
     quantity: Quantity
     weights: tuple[float, ...] = eqx.field(static=True)
     tol: float = eqx.field(static=True)
-    sparing: bool = eqx.field(static=True, default=False)
+    sparing: bool = eqx.field(static=True, default=False, repr=False)
 
     @checks.standard_promotion()
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:

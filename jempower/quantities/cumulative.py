@@ -53,6 +53,9 @@ class Cumulative(Quantity):
         if self.weight < 0:
             raise ValueError(f"weight must not be negative, got {weight}")
 
+    def describe(self) -> dict[str, Any]:
+        return {"discount": self.discount, "weight": self.weight, "reward": brief(self.reward)}
+
     def _rewards(self, model: Any) -> np.ndarray:
         """[state, action]"""
         shape, given = (model.num_states, model.num_actions), self.reward
@@ -138,8 +141,7 @@ class _AllStates(OnHost):
         return self.grain, 1
 
     def describe(self) -> dict[str, Any]:
-        asked = self.asked
-        return {"discount": asked.discount, "weight": asked.weight, "reward": brief(asked.reward)}
+        return self.asked.describe()
 
     def solve_batch(self, model: Any, states: Any, key: Any, tol: Any, weights: bool) -> Result:
         policy, values, error = self.solved(float(tol))
