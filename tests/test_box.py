@@ -55,7 +55,7 @@ def test_six_inputs_beat_their_corners():
     assert first.sequences.shape[1:] == (3, 6)
 
 
-def test_noise_gives_a_lower_bound(first_plan):
+def test_noise_gives_a_lower_bound():
     found = jem.empowerment(
         LINE.replace(actions=jem.Box(-3, 3), sensor_std=0.6, process_std=0.8), [0.0], 1
     )

@@ -55,13 +55,14 @@ def test_thin_data_is_marked_and_its_value_is_exact():
 
 def test_jit_vmap_and_grad(learned_pendulum):
     plan = jem.Plan(lattice=(48, 16))
-    model, states = learned_pendulum.replace(has_limits=False), np.array([[0.5, 1.0], [3.0, -2.0]])
-    one = jax.value_and_grad(lambda state: jem.empowerment(model, state, 2, plan=plan).value)
-    values, slopes = jax.jit(jax.vmap(one))(states)
-    around = states + 0.1 * np.array([-1, 1])[:, None, None, None] * np.eye(2)[:, None]
-    true = jem.empowerment_map(PENDULUM, around, 2, tol=2e-4).value
-    assert values == pytest.approx(true.mean((0, 1)), abs=0.01)
-    assert slopes == pytest.approx((true[1] - true[0]).T / 0.2, abs=0.01)
+
+    def slopes(model):
+        one = jax.value_and_grad(lambda state: jem.empowerment(model, state, 2, plan=plan).value)
+        return np.column_stack(jax.jit(jax.vmap(one))(np.array([[0.5, 1.0], [3.0, -2.0]])))
+
+    assert slopes(learned_pendulum.replace(has_limits=False)) == pytest.approx(
+        slopes(PENDULUM), abs=0.01
+    )
     learned, true = (
         jax.jacfwd(m.step)(np.array([3.1, 1]), 0.7) for m in (learned_pendulum, PENDULUM)
     )

@@ -176,17 +176,17 @@ def test_gradients_follow_the_samples_and_are_refused_beside_a_failure():
     assert executor.method.lacks_gradient(problems, 0.01).tolist() == [False, True]
 
 
-def test_a_noisy_walker_keeps_away_from_its_cliff():
+def test_a_noisy_walker_keeps_away_from_its_cliff(optimised):
     model = walker(0.1, process_std=0.05)
-    episode = jem.control.run(model, jem.control.greedy(model, tol=0.03), [0.9], 20)
+    episode = jem.control.run(model, jem.control.greedy(model, tol=0.03), [0.9], 60)
     assert episode.states.max() < 1
     assert np.median(episode.states) < 0.8
 
 
 @pytest.mark.filterwarnings("ignore:.*doubtful score")  # Now and then one ends on the threshold.
-def test_the_bicycle_stays_up():
+def test_the_bicycle_stays_up(optimised):
     bicycle = jem.systems.bicycle()
-    episode = jem.control.run(bicycle, jem.control.greedy(bicycle, tol=0.03), [0.05, 0, 0, 0], 100)
+    episode = jem.control.run(bicycle, jem.control.greedy(bicycle), [0.05, 0, 0, 0], 200)
     assert np.abs(episode.states[:, 0]).max() < math.radians(12)
     idle = functools.reduce(lambda x, _: bicycle.step(x, [0, 0]), range(100), [0.05, 0, 0, 0])
     assert bicycle.has_failed(idle)

@@ -7,7 +7,6 @@ import gym_logs
 import jax
 import numpy as np
 import pytest
-import reference
 import reference_gp
 
 import jempower as jem
@@ -35,13 +34,13 @@ GYM = {
 
 @quietly
 @pytest.mark.parametrize("name", GYM)
-def test_gymnasium_logs_give_the_true_map(command, name):
+def test_gymnasium_logs_give_the_true_map(command, name, optimised):
     columns, noise, options, true, reach = GYM[name]
     gym_logs.record(name, columns.split(","), "log.csv", 3, **options)
     assert command(f"fit log.csv --state {columns} --action action --noise {noise}")[0] == 0
     model = jem.gp.load("log-model.nc")
-    logged = model.transitions.states[::6]
-    beyond = np.random.default_rng(0).uniform(-1, 1, (150, len(reach))) * reach
+    logged = model.transitions.states[::3]
+    beyond = np.random.default_rng(0).uniform(-1, 1, (300, len(reach))) * reach
     found, truth = (jem.empowerment_map(x, np.vstack([logged, beyond])) for x in (model, true()))
     misses, thin = abs(found.value - truth.value), found.thin
     assert np.mean(misses[: len(logged)] < 0.1) >= 0.9
@@ -98,10 +97,10 @@ def test_a_delay_is_noticed(delay, hold, tmp_path):
         jem.gp.fit(x[:-1], u, x[1:], sensor_std=0.1).save(tmp_path / "model.nc")
     model = jem.gp.load(tmp_path / "model.nc")
     assert model.names[:3] == ("x0", "x0_change1", "action_lag1")
-    with warnings.catch_warnings(action="ignore"):  # Only the first action has had its effect.
-        found = jem.empowerment(model, [0.0], delay + 1).value
-    true = reference.gaussian_capacity(0.5 * np.array(THREE)[:, None], 0.01 * np.eye(1))
-    assert found == pytest.approx(true, abs=0.05)
+    with warnings.catch_warnings(action="ignore"):
+        found = [jem.empowerment(model, [0.0], n).value for n in (delay, delay + 1)]
+    true = jem.gaussian_mixture_capacity(0.5 * np.array(THREE)[:, None], 0.01 * np.eye(1)).value
+    assert found == pytest.approx([0, true], abs=0.05)
 
 
 def test_lags_serve_a_log_of_outputs():

@@ -162,7 +162,7 @@ def test_a_new_model_sees_what_its_step_function_reads_now():
         assert close_to(result, [0, 2 * plant.gain * plant.offsets[0]], 0.5)
 
 
-def test_gradient_where_the_step_is_undefined_after_failing(first_plan):
+def test_gradient_where_the_step_is_undefined_after_failing():
     model = jem.Simulator(
         lambda s, a: s + a * jnp.sqrt(s), [-1.0, 0, 1], sensor_std=0.5, terminal=lambda s: s[0] < 0
     )
@@ -172,7 +172,7 @@ def test_gradient_where_the_step_is_undefined_after_failing(first_plan):
     assert slope[0] == pytest.approx((ends[1] - ends[0]) / 0.02, abs=0.01)
 
 
-def test_traced_faults_give_nan(first_plan):
+def test_traced_faults_give_nan():
     def value(std, state):
         return jem.empowerment(line(sensor_std=std), state, horizon=1)
 
@@ -183,7 +183,7 @@ def test_traced_faults_give_nan(first_plan):
     assert np.isnan(results.value).tolist() == [False, True, True, True]
 
 
-def test_gradients_in_params_noise_and_closures(first_plan):
+def test_gradients_in_params_noise_and_closures():
     def exact(gain):
         return reference.gaussian_capacity(gain * np.array([[-1.0], [0], [1.5]]), [[0.25]])
 
