@@ -12,7 +12,7 @@ import reference_gp
 import xarray
 
 import jempower as jem
-from jempower.gp import limits
+from jempower.gp import hyperparameters, limits
 
 PENDULUM = jem.systems.pendulum()
 DATA = Path(__file__).parent / "data"
@@ -23,6 +23,29 @@ def line(count=60, noise=0.0, seed=0):
     rng = np.random.default_rng(seed)
     x, u = rng.uniform(-2, 2, count), rng.choice([-1.0, 1.0], count)
     return x, u, 0.9 * x + u + noise * rng.normal(size=count)
+
+
+def test_the_likelihood_and_its_gradient_are_gpjax_s():
+    gpjax = pytest.importorskip("gpjax")
+    rng, columns = np.random.default_rng(0), np.array([1, 0, 0, 2])  # Input 0 is an angle.
+    x, y = rng.normal(size=(40, 4)), rng.normal(size=40)
+
+    def loss(logs):
+        values = jax.numpy.exp(logs)
+        kernel = gpjax.kernels.RBF(lengthscale=values[columns], variance=values[-2] ** 2)
+        prior = gpjax.gps.Prior(kernel, gpjax.mean_functions.Zero(), jitter=0.0)
+        model = prior * gpjax.likelihoods.Gaussian(obs_stddev=values[-1])
+        likelihood = gpjax.objectives.conjugate_mll(model, gpjax.Dataset(x, y[:, None]))
+        surprise = ((logs[:-2] - math.log(2)) ** 2).sum() / 8
+        return (surprise - likelihood) / len(y) - math.log(2 * math.pi) / 2
+
+    with jax.enable_x64():
+        theirs = jax.jit(jax.value_and_grad(loss))
+        for logs in rng.normal([0, 1, 2, 0, -3], 1, (5, 5)):
+            value, gradient = jax.device_get(theirs(logs))
+            found = hyperparameters.loss(logs, x, y, columns)
+            assert found[0] == pytest.approx(value, rel=1e-7)
+            assert found[1] == pytest.approx(gradient, rel=1e-6, abs=1e-9)
 
 
 def test_map_from_400_transitions(learned_pendulum, tmp_path):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
+from scipy.spatial.distance import cdist
 
 from jempower.gp import posterior as gp
 from jempower.gp.posterior import Hyperparameters, Periods, Posterior
@@ -42,10 +43,11 @@ class Residuals(NamedTuple):
         return self.errors / self.stds
 
 
-def _kernel(x: np.ndarray, z: np.ndarray, amplitude: float) -> np.ndarray:
-    from scipy.spatial.distance import cdist
-
-    return amplitude**2 * np.exp(-0.5 * cdist(x, z, "sqeuclidean"))
+def kernel(x: np.ndarray, z: np.ndarray, amplitude: float) -> np.ndarray:
+    """[row of x, row of z], for inputs in length scales."""
+    exponents = cdist(x, z, "sqeuclidean")
+    exponents *= -0.5
+    return np.multiply(np.exp(exponents, out=exponents), amplitude**2, out=exponents)
 
 
 def _pick(
@@ -63,7 +65,7 @@ def _pick(
         row = int(np.argmax(unknown))
         if k and unknown[row] <= max(NEGLIGIBLE * noise**2, 1e-13 * amplitude**2):
             break
-        column = _kernel(x[[row]], x, amplitude)[0] - factor[:k, row] @ factor[:k]
+        column = kernel(x[[row]], x, amplitude)[0] - factor[:k, row] @ factor[:k]
         factor[k] = column / np.sqrt(unknown[row])
         unknown -= factor[k] ** 2
         picked.append(row)
@@ -80,8 +82,8 @@ class _Process:
 
     def features(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """[centre, row], and the variance of each row about them."""
-        kernel = _kernel(x, self.centres, self.amplitude).T
-        white = linalg.solve_triangular(self.factor, kernel, lower=True, check_finite=False)
+        across = kernel(x, self.centres, self.amplitude).T
+        white = linalg.solve_triangular(self.factor, across, lower=True, check_finite=False)
         unknown = np.maximum(self.amplitude**2 - np.einsum("cr,cr->r", white, white), 0)
         return white, self.noise**2 + unknown
 
@@ -191,5 +193,5 @@ def mean_changes(posterior: Posterior, periods: Periods, data: Transitions) -> n
     inputs, hyper = data.inputs(periods), posterior.hyper
     lengths = gp.feature_lengths(posterior, periods)
     parts = zip(posterior.centres, lengths, hyper.amplitudes, posterior.weights, strict=True)
-    found = [_kernel(inputs / n, z.T / n, amplitude) @ w for z, n, amplitude, w in parts]
+    found = [kernel(inputs / n, z.T / n, amplitude) @ w for z, n, amplitude, w in parts]
     return hyper.offsets + np.transpose(found)
