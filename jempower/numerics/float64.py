@@ -58,6 +58,7 @@ class Bits(eqx.Module):
 
 def in_float64(function: Callable[[Any], Any], operand: Any) -> Any:
     """`function(operand)` inside `jax.enable_x64`, under vmap too. It must return 32-bit arrays."""
+    function = jax.jit(function)  # Each enclosing vmap asks for it again.
 
     def on_batch(operands: Any, axes: Any, size: int) -> Any:
         with jax.enable_x64():
@@ -70,6 +71,8 @@ Kernel = Callable[[Any, Array], Array]
 
 
 def _batched(kernel: Kernel, lanes: int, wanted: Kernel | None) -> Callable:
+    kernel = jax.jit(kernel)  # Each enclosing vmap asks for it again.
+
     @jax.jit
     def on_rows(packed: Any, rows: Array) -> Array:
         arrays = jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float64), packed)
