@@ -146,6 +146,7 @@ class Quantity(eqx.Module):
 
     default_tol: ClassVar[float] = 1e-3
     ceiling_advice: ClassVar[str] = ""
+    unit: ClassVar[str] = "nats"  # of an agent's scores
 
     __getattribute__ = object.__getattribute__
 

@@ -128,10 +128,25 @@ def test_the_command_reaches_each_quantity(command, tmp_path):
         assert "discount 0.5" in out
         most = jem.load_map("maze.nc").value.max()
         assert (f"{most:.4f} reward units" if more else f"{most / math.log(2):.4f} bits") in out
-    assert command("control maze.txt --quantity cumulative --start 0 --steps 3")[0] == 0
+    out = command("control maze.txt --quantity cumulative --start 0 --steps 3")[1]
+    start = jem.empowerment(jem.systems.grid_world("...\n.#.\n"), 0, quantity=Cumulative()).value
+    assert f"cumulative empowerment: {start:.4f} before the first step" in out
     assert (
         "--discount goes with --quantity closed-loop" in command("map maze.txt --discount 0.5")[2]
     )
+
+
+def test_a_picture_puts_each_score_at_its_state_and_in_its_unit():
+    chain = jem.systems.chain(5)
+    goal = Cumulative(reward=np.arange(5.0))
+    values = jem.empowerment_map(chain, quantity=goal).value
+    episodes = jem.control.run(chain, jem.control.follow(chain, goal), [0, 1], 6)
+    ax = episodes[1].plot()[-1]
+    steps, scores = ax.lines[0].get_data()
+    assert scores == pytest.approx(values[episodes.states[1, steps.astype(int)]])
+    assert ax.get_ylabel().split() == ["cumulative", "empowerment", "(reward", "units)"]
+    ax = jem.control.run(chain, jem.control.greedy(chain, 2), 0, 6).plot()[-1]
+    assert (ax.lines[0].get_xdata()[0], ax.get_ylabel()) == (1, "empowerment\n(nats)")
 
 
 def test_an_assistant_clears_the_way():

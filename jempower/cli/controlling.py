@@ -16,7 +16,6 @@ from jempower.control.episodes import FORMAT
 from jempower.numerics.hashing import named_arrays
 from jempower.plot.episodes import curves
 from jempower.quantities import Cumulative, Linearised
-from jempower.results import unit_of
 from jempower.systems.acrobot import SWING_UP
 
 # What each built-in system needs to reach its upright state.
@@ -39,11 +38,11 @@ def _agent(model: Model, quantity: Quantity, request: Request) -> control.Agent:
     return control.gradient(model, quantity.horizon, power=request.power)  # type: ignore[arg-type]
 
 
-def _picture(episode: control.Episode, unit: str) -> Any:
+def _picture(episode: control.Episode) -> Any:
     from matplotlib import pyplot
 
     if episode.world.state_ndim != 1 or episode.states.shape[1] < 2:
-        return plot.episode(episode, score=f"empowerment ({unit})")
+        return episode.plot()
     dims = episode.states.shape[1]
     rows = len(curves(episode)) + 2
     figure = pyplot.figure(figsize=(12, 1 + 1.3 * rows), layout="constrained")
@@ -93,7 +92,6 @@ def run(request: Request) -> None:
     output.require_replaceable(FORMAT, request.force, *paths)
 
     quantity = quantities.of(request, 3)
-    unit = unit_of(quantity.describe() if isinstance(quantity, Cumulative) else {})[0]
 
     with output.remarks(), contextlib.ExitStack() as stack:
         files = [stack.enter_context(storage.replacing(path)) for path in paths]
@@ -102,12 +100,14 @@ def run(request: Request) -> None:
         episode = control.run(model, agent, start, steps, key=request.seed)
         seconds = time.perf_counter() - began
         episode.save(files[0])
-        output.save_picture(_picture(episode, unit), files[1], FORMAT)
+        output.save_picture(_picture(episode), files[1], FORMAT)
         if request.animate:
             output.save_animation(plot.animation(episode), files[2], FORMAT)
     first, last = (f"{x:.4f}" if math.isfinite(x) else "no value" for x in episode.scores[[0, -1]])
     print(f"{model.name}: {steps:,} steps, {seconds:.1f} s")
     ends = (_describe(model, jax.tree.map(lambda x, k=k: x[k], episode.states)) for k in (0, -1))
     print("from {} to {}".format(*ends))
-    print(f"empowerment: {first} after the first step, {last} after the last, in {unit}")
+    label, unit, ahead = episode.scoring
+    when = "after" if ahead else "before"
+    print(f"{label}: {first} {when} the first step, {last} {when} the last, in {unit}")
     print(f"wrote {' and '.join(map(str, paths))}")

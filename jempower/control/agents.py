@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jempower.base import Quantity
 from jempower.checks import as_key, under_trace
 from jempower.numerics.pytrees import AnyArray
 from jempower.numerics.xla import at_least, greatest
@@ -35,6 +36,18 @@ class Decision(NamedTuple):
     score: AnyArray
     error: AnyArray = 0.0
     status: AnyArray = 0
+
+
+class Scoring(NamedTuple):
+    """What an agent's scores are, for pictures and reports."""
+
+    name: str = "score"
+    unit: str = ""
+    ahead: bool = False  # of the state that a decision leads to, not the one that it is made in
+
+    @classmethod
+    def of(cls, quantity: Quantity, ahead: bool = True) -> Self:
+        return cls(quantity.label, quantity.unit, ahead)
 
 
 class Agent(eqx.Module):
@@ -66,6 +79,13 @@ class Agent(eqx.Module):
     @abc.abstractmethod
     def step(self, memory: Any, state: Any) -> tuple[Any, Decision]:
         """Choose an action at this state."""
+
+    def _scoring(self) -> Scoring:
+        return Scoring()
+
+    def _spared(self) -> Self:
+        """The same agent with decisions that are sparing even under a trace. See `sparingly`."""
+        return self
 
 
 def sparingly[Memory](decide: Callable[..., tuple[Memory, Decision]]) -> tuple[Memory, Decision]:

@@ -16,8 +16,7 @@ from jaxtyping import Array
 from jempower import __version__, checks, plot, storage
 from jempower.base import Model
 from jempower.checks import as_key
-from jempower.control.agents import Agent
-from jempower.control.greedy import spared
+from jempower.control.agents import Agent, Scoring
 from jempower.numerics.hashing import named_arrays
 from jempower.numerics.programs import Facts, is_key
 from jempower.numerics.pytrees import AnyArray, PyTree
@@ -54,6 +53,7 @@ class Episode(eqx.Module):
     errors: AnyArray
     status: AnyArray
     world: Model
+    scoring: Scoring = eqx.field(static=True, default=Scoring())
 
     def __repr__(self) -> str:
         *batch, steps = self.scores.shape
@@ -66,7 +66,7 @@ class Episode(eqx.Module):
         if self.scores.ndim == 1:
             raise IndexError("this is one episode; index its .states or .actions")
         arrays = self.states, self.actions, self.scores, self.errors, self.status
-        return Episode(*jax.tree.map(lambda x: x[index], arrays), world=self.world)  # type: ignore[misc]
+        return Episode(*jax.tree.map(lambda x: x[index], arrays), self.world, self.scoring)  # type: ignore[call-arg]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw one episode, and return the axes. See `jempower.plot.episode`."""
@@ -156,7 +156,7 @@ def _on_host(
     records = {}
 
     def work(first: int, stop: int, report: Any) -> None:
-        numbers, parts, acting = np.arange(first, stop), [], spared(agent)
+        numbers, parts, acting = np.arange(first, stop), [], agent._spared()
         carries = _begin_all(agent, jax.tree.map(lambda x: x[numbers], starts), key, numbers)
         for done in range(0, steps, STRETCH):
             count = min(STRETCH, steps - done)
@@ -236,7 +236,7 @@ def run(
             records = _on_host(both[0], both[1], starts, steps, key, facts, progress)
     states = _joined([jax.tree.map(lambda x: x[:, None], starts), records[0]], 1)
     arrays = jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), (states, *records[1:]))
-    episode = Episode(*arrays, world=world)  # type: ignore[misc]
+    episode = Episode(*arrays, world, agent._scoring())  # type: ignore[call-arg]
     if not traced:
         codes, counts = np.unique(episode.status, return_counts=True)
         warn_once(

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jempower.base import Model
-from jempower.control.agents import Agent, Decision
+from jempower.control.agents import Agent, Decision, Scoring
 from jempower.maps.run import empowerment_map
 from jempower.numerics.pytrees import AnyArray
 from jempower.quantities.cumulative import Cumulative
@@ -21,6 +22,10 @@ class Follower(Agent):
     model: Model
     policy: AnyArray
     found: tuple[AnyArray, AnyArray, AnyArray]  # each state's value, error and status
+    scoring: Scoring = eqx.field(static=True)
+
+    def _scoring(self) -> Scoring:
+        return self.scoring
 
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
         return _draw(self.policy, self.found, memory, one_state(self.model, state))
@@ -39,4 +44,5 @@ def follow(model: Model, quantity: Cumulative, *, tol: ArrayLike | None = None) 
     if not isinstance(quantity, Cumulative):
         raise TypeError(f"follow takes a Cumulative quantity, got {quantity!r:.60}; use greedy")
     found = empowerment_map(model, quantity=quantity, tol=tol, distributions=True)
-    return Follower(model, found.distribution, (found.value, found.error, found.status))
+    scores = found.value, found.error, found.status
+    return Follower(model, found.distribution, scores, Scoring.of(quantity, ahead=False))

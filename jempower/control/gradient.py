@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jempower import checks
-from jempower.control.agents import Agent, Decision
+from jempower.control.agents import Agent, Decision, Scoring
 from jempower.models.simulator import Simulator
 from jempower.quantities.empowerment import one_state
 from jempower.quantities.linearised import Linearised, idle_action
@@ -19,6 +19,9 @@ from jempower.runtime.executor import Executor
 class Gradient(Agent):
     model: Simulator
     quantity: Linearised
+
+    def _scoring(self) -> Scoring:
+        return Scoring.of(self.quantity)
 
     @checks.standard_promotion()
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike
 from jempower import checks
 from jempower.base import Model, Quantity
 from jempower.channels.plans import ROUGH_TOL, Plan
-from jempower.control.agents import Agent, Decision, best, next_draw, sparingly
+from jempower.control.agents import Agent, Decision, Scoring, best, next_draw, sparingly
 from jempower.maps.run import empowerment_map
 from jempower.models.box import Box
 from jempower.numerics.pytrees import AnyArray, PyTree, replaced
@@ -42,6 +42,10 @@ class TabularGreedy(Agent):
     scores: AnyArray  # [state, action]
     statuses: AnyArray  # [state, action]: the worst among the successors
     margin: AnyArray
+    scoring: Scoring = eqx.field(static=True)
+
+    def _scoring(self) -> Scoring:
+        return self.scoring
 
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
         tables = self.scores, self.statuses, self.margin
@@ -142,10 +146,11 @@ class Greedy(Agent):
         decide = functools.partial(_decide, models, self.quantity, memory, state, **settings)
         return decide(sparing=True) if self.sparing else sparingly(decide)
 
+    def _scoring(self) -> Scoring:
+        return Scoring.of(self.quantity)
 
-def spared(agent: Agent) -> Agent:
-    """The agent whose decisions are sparing even under a trace, if it has one; or else itself."""
-    return replaced(agent, sparing=True) if isinstance(agent, Greedy) else agent
+    def _spared(self) -> Self:
+        return replaced(self, sparing=True)
 
 
 def _within_box(scores: Callable[[Array], tuple], box: Box, key: Array) -> tuple:
@@ -220,9 +225,8 @@ def _of_tables(models: list[Any], weights: tuple, quantity: Quantity, tol: Any) 
         x.reshape(-1, models[0].num_actions)
         for x in (table @ sum(w * x.value for w, x in maps), worst)
     )
-    return TabularGreedy(
-        models[0], scores, statuses, 2 * sum(abs(w) * np.nanmax(x.error) for w, x in maps)
-    )
+    margin = 2 * sum(abs(w) * np.nanmax(x.error) for w, x in maps)
+    return TabularGreedy(models[0], scores, statuses, margin, Scoring.of(quantity))
 
 
 def greedy(

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jempower import checks, plot
-from jempower.control.agents import Agent, Decision, best, next_draw
+from jempower.control.agents import Agent, Decision, Scoring, best, next_draw
 from jempower.maps.grid import Grid
 from jempower.maps.interpolation import Cell
 from jempower.models.capture import Function
@@ -40,6 +40,9 @@ class ValueIteration(Agent):
     discount: AnyArray
     values: AnyArray
     error: AnyArray
+
+    def _scoring(self) -> Scoring:
+        return Scoring("minus the cost-to-go")
 
     def step(self, memory: Array, state: Any) -> tuple[Array, Decision]:
         state = one_state(self.model, state)

@@ -1,5 +1,6 @@
 """Pictures and animations of episodes."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def curves(result: Any) -> list[tuple[str, np.ndarray, float | None]]:
     return columns[:MOST_DIMS]
 
 
-def episode(result: Any, ax: Any = None, *, score: str = "empowerment (nats)") -> Any:
+def episode(result: Any, ax: Any = None, *, score: str | None = None) -> Any:
     """Draw each dimension of the state, the action and the score against the step.
 
     Returns the list of axes.
@@ -63,7 +64,7 @@ def episode(result: Any, ax: Any = None, *, score: str = "empowerment (nats)") -
     Args:
         ax: The axes to draw on: one for each dimension, and two more. A built-in mechanism
             takes a third, for the height of its tip.
-        score: The label of the agent's score.
+        score: The label of the agent's score. By default, what the agent maximised.
     """
     columns, steps = curves(result), np.arange(len(result.scores) + 1, dtype=float)
     axes = stacked_axes(ax, len(columns) + 2)
@@ -72,7 +73,10 @@ def episode(result: Any, ax: Any = None, *, score: str = "empowerment (nats)") -
         each.plot(np.insert(steps, cuts, np.nan), np.insert(x, cuts, np.nan), ".-", ms=2, lw=1)
         each.set_ylabel(label.replace(" (", "\n("), **LITERAL)
     axes[-2].step(steps[:-1], np.reshape(result.actions, (len(steps) - 1, -1)), where="post", lw=1)
-    axes[-1].plot(steps[1:], result.scores)
+    name, unit, ahead = result.scoring
+    if score is None:
+        score = textwrap.fill(name, 14) + f" ({unit})" * bool(unit)
+    axes[-1].plot(steps[:-1] + ahead, result.scores)
     axes[-2].set_ylabel("action")
     axes[-1].set_ylabel(score.replace(" (", "\n("), **LITERAL)
     axes[-1].set_xlabel("step")

@@ -16,7 +16,7 @@ from jempower.numerics.programs import Facts
 from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.numerics.xla import stored
 from jempower.quantities import occupancy
-from jempower.results import Result, Status
+from jempower.results import Result, Status, unit_of
 from jempower.runtime import batching, devices, workers
 from jempower.runtime.methods import OnHost
 
@@ -55,6 +55,10 @@ class Cumulative(Quantity):
 
     def describe(self) -> dict[str, Any]:
         return {"discount": self.discount, "weight": self.weight, "reward": brief(self.reward)}
+
+    @property
+    def unit(self) -> str:  # type: ignore[override]
+        return unit_of(self.describe())[0]
 
     def _rewards(self, model: Any) -> np.ndarray:
         """[state, action]"""
