@@ -182,6 +182,17 @@ def test_failure_of_any_shape(fails):
         jem.gp.failure.learn(states, np.arange(600) % 30 == 0, (None, None), None)
 
 
+@quietly
+def test_a_learned_failure_is_a_guess_beyond_the_data_and_a_stated_one_is_not():
+    rng = np.random.default_rng(0)
+    x, u = rng.uniform(-0.5, 1, 400), rng.choice(THREE, 400)
+    after = x + 0.1 * u
+    for options, thin in ({"terminated": after > 1}, True), ({"fail": [(-9, 1)]}, False):
+        model = jem.gp.fit(x, u, after, sensor_std=0.05, **options)
+        found = jem.empowerment_map(model, [[1.05], [1.2]], 1)
+        assert (found.value.tolist(), found.thin.tolist()) == ([0, 0], [False, thin])
+
+
 def test_impossible_pairs_of_cosine_and_sine_are_thin():
     x, u = run(lambda x, u, _: x + 0.5 + 0.2 * u[-1], 0, 120)
     x = np.hstack([np.cos(x), np.sin(x)])

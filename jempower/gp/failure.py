@@ -37,11 +37,11 @@ class Failure(NamedTuple):
         )
         score = (self.plane[:-1] * z).sum() + self.plane[-1]
         score += (self.weights * jnp.exp(-((z - self.points) ** 2).sum(1))).sum()
-        return ((plain < self.bounds[0]) | (plain > self.bounds[1])).any() | (score > 0)
+        return outside(plain, self.bounds) | (score > 0)
 
 
-def _outside(states: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    return ((states < bounds[0]) | (states > bounds[1])).any(1)
+def outside(states: AnyArray, bounds: AnyArray) -> AnyArray:
+    return ((states < bounds[0]) | (states > bounds[1])).any(-1)
 
 
 def bounds_between(states: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -122,7 +122,7 @@ def learn(
     if failed.all():
         raise ValueError("every step is marked as terminated, so no state is known to be safe")
     inputs, plain = features(states, periods, np), wrap(states, turns(periods))
-    inside, count = ~_outside(plain, given), inputs.shape[1]
+    inside, count = ~outside(plain, given), inputs.shape[1]
     bounds, left = bounds_between(plain[inside], failed[inside])
     never = np.append(np.zeros(count), -1)
     blank = Failure(given, inputs.mean(0), 1 / spread(inputs), never, inputs[:0], never[:0])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jempower import checks
 from jempower.gp import learning
 from jempower.gp.dynamics import Dynamics, Present
-from jempower.gp.failure import Failure
+from jempower.gp.failure import Failure, outside
 from jempower.gp.learning import Fit, Recipe, Stored
 from jempower.gp.posterior import Posterior
 from jempower.gp.report import Report
@@ -23,6 +23,7 @@ from jempower.models.capture import Function
 from jempower.models.propagation import Moments
 from jempower.models.simulator import Simulator
 from jempower.numerics import float64
+from jempower.numerics.angles import turns, wrap
 from jempower.numerics.programs import Facts
 from jempower.numerics.pytrees import AnyArray, replaced
 from jempower.results import MOST_UNCERTAINTY
@@ -160,9 +161,11 @@ class LearnedModel(Simulator):
         """A result's `uncertainty`, given the entropy that the posterior adds to these ends."""
         if self.support is None:
             return added
-        lacks = self.support.lacks(
-            state, self._dynamics.periods, ends, alive, self.has_failed(state)
-        )
+        # Beyond the data, a failure that was learned is a guess. One that the user stated is not.
+        periods, stated = self._dynamics.periods, Simulator.has_failed(self, state)
+        if (given := self.recipe.fail) is not None:
+            stated |= outside(wrap(state, turns(periods))[: len(given)], np.transpose(given))
+        lacks = self.support.lacks(state, periods, ends, alive, stated)
         return jnp.maximum(added, lacks * 1.25 * MOST_UNCERTAINTY)
 
     @property

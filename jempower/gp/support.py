@@ -67,7 +67,7 @@ class Support(NamedTuple):
         periods: Periods,
         ends: Float[Array, "end dim"],
         alive: Array,
-        failed: Array,
+        surely_failed: Array,
     ) -> Bool[Array, ""]:
         """Whether the state, or the ends of its sequences, lie where the log says nothing."""
         near, near_odd = (
@@ -77,5 +77,6 @@ class Support(NamedTuple):
         present = jnp.vstack([state, ends])[:, : self.span.shape[1]]
         strays = ((present < self.span[0]) | (present > self.span[1])).any(1)
         impossible = abs(jnp.linalg.norm(state[self.circles], axis=1) - 1) > OFF_CIRCLE
-        leaves = (strays[0] & ~failed) | ((strays[1:] & alive).sum() > MOST_STRAYS * len(alive))
+        leaves = (strays[1:] & alive).sum() > MOST_STRAYS * len(alive)
+        leaves |= strays[0] & ~surely_failed
         return (near > self.radius) | (near_odd < NEAR_ODD) | leaves | impossible.any()
