@@ -128,7 +128,8 @@ def test_the_command_reaches_each_quantity(command, tmp_path):
         assert "discount 0.5" in out
         most = jem.load_map("maze.nc").value.max()
         assert (f"{most:.4f} reward units" if more else f"{most / math.log(2):.4f} bits") in out
-    out = command("control maze.txt --quantity cumulative --start 0 --steps 3")[1]
+    code, out, _ = command("control maze.txt --quantity cumulative --start 0 --steps 3")
+    assert code == 0
     start = jem.empowerment(jem.systems.grid_world("...\n.#.\n"), 0, quantity=Cumulative()).value
     assert f"cumulative empowerment: {start:.4f} before the first step" in out
     assert (

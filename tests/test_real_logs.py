@@ -7,6 +7,7 @@ import gym_logs
 import jax
 import numpy as np
 import pytest
+import reference
 import reference_gp
 
 import jempower as jem
@@ -99,7 +100,7 @@ def test_a_delay_is_noticed(delay, hold, tmp_path):
     assert model.names[:3] == ("x0", "x0_change1", "action_lag1")
     with warnings.catch_warnings(action="ignore"):
         found = [jem.empowerment(model, [0.0], n).value for n in (delay, delay + 1)]
-    true = jem.gaussian_mixture_capacity(0.5 * np.array(THREE)[:, None], 0.01 * np.eye(1)).value
+    true = reference.gaussian_capacity(0.5 * np.array(THREE)[:, None], 0.01 * np.eye(1))
     assert found == pytest.approx([0, true], abs=0.05)
 
 
